@@ -1,0 +1,47 @@
+# The optional targets gradsync::mpi, gradsync::cuda and gradsync::nccl. The source tree and the
+# installed package both make them here, from the dependencies of the machine that uses them.
+
+function(gradsync_component name)
+  add_library(gradsync::${name} INTERFACE IMPORTED GLOBAL)
+  target_link_libraries(gradsync::${name} INTERFACE gradsync::gradsync ${ARGN})
+endfunction()
+
+# Adds each named component whose dependency is found. For the others, gradsync_<name>_MISSING says
+# what is missing.
+macro(gradsync_add_components)
+  foreach(gradsync_name ${ARGN})
+    if(TARGET gradsync::${gradsync_name})
+      continue()
+    elseif(gradsync_name STREQUAL "mpi")
+      if(NOT DEFINED MPI_CXX_SKIP_MPICXX)
+        set(MPI_CXX_SKIP_MPICXX ON)
+      endif()
+      find_package(MPI QUIET COMPONENTS CXX)
+      if(MPI_CXX_FOUND)
+        gradsync_component(mpi MPI::MPI_CXX)
+      else()
+        set(gradsync_mpi_MISSING "MPI (on Debian, libopenmpi-dev)")
+      endif()
+    elseif(gradsync_name MATCHES "^(cuda|nccl)$")
+      find_package(CUDAToolkit 12.1 QUIET)
+      if(NOT CUDAToolkit_FOUND)
+        set(gradsync_${gradsync_name}_MISSING "the CUDA Toolkit, 12.1 or later")
+      elseif(gradsync_name STREQUAL "cuda")
+        gradsync_component(cuda CUDA::cudart)
+      else()
+        find_path(NCCL_INCLUDE_DIR nccl.h
+                  HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
+        find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
+                     HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
+        if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+          gradsync_component(nccl CUDA::cudart ${NCCL_LIBRARY})
+          target_include_directories(gradsync::nccl INTERFACE ${NCCL_INCLUDE_DIR})
+        else()
+          set(gradsync_nccl_MISSING "NCCL (set NCCL_ROOT to its folder)")
+        endif()
+      endif()
+    else()
+      set(gradsync_${gradsync_name}_MISSING "a component of that name; there are mpi, cuda and nccl")
+    endif()
+  endforeach()
+endmacro()

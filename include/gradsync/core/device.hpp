@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "gradsync/core/view.hpp"
+
+namespace gradsync {
+
+/// `to = scale * from`, or with `add`, `to += scale * from`: computed in fp32, or in fp64 if either
+/// side is fp64. The counts are equal. Null `from.data` means zeros. `from` is `to` or is apart from
+/// it. A plain copy (one dtype, scale 1, no `add`) keeps every bit, and it and zeroing are the only
+/// transfers that integers have.
+struct Transfer {
+  View to;
+  ConstView from;
+  double scale = 1;
+  bool add = false;
+};
+
+/// Makes transfers depend on a squared norm in device memory, so that the host need not read it.
+struct Gate {
+  /// If set, nothing is written unless this value is finite.
+  const double* squared_norm = nullptr;
+  /// If positive, nothing is written unless the norm exceeds it, and each scale is multiplied by
+  /// `max_norm / norm`.
+  double max_norm = 0;
+};
+
+/// 64 values on the 8-bit wire: element `i` is `scale * codes[i]`. A block that held a non-finite
+/// value has a NaN scale.
+struct QuantizedBlock {
+  static constexpr std::size_t size = 64;
+  float scale;
+  std::int8_t codes[size];  // NOLINT(modernize-avoid-c-arrays): used in CUDA kernels
+};
+
+/// The memory and kernels of one device, as backends and wires use them. On the host each call is
+/// complete when it returns, and may come from any thread. On a GPU it is queued on `stream`, and
+/// calls come from one thread at a time. Only `allocate`, `read` and `write` may block or allocate
+/// in a steady step.
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual Memory memory() const noexcept = 0;
+
+  /// Uninitialised memory, aligned to 64 bytes. It may outlive the device. Throws `ResourceError`.
+  virtual Buffer allocate(std::size_t bytes) = 0;
+
+  /// Runs transfers whose targets do not overlap, in as few launches as it can.
+  virtual void transfer(std::span<const Transfer> transfers, Stream stream, Gate gate) = 0;
+  void transfer(std::span<const Transfer> transfers, Stream stream) {
+    transfer(transfers, stream, Gate{});
+  }
+  void transfer(const Transfer& one, Stream stream) { transfer({&one, 1}, stream, Gate{}); }
+
+  /// `to = scale * (row 0 + row 1 + ...)`, added in that order in fp32 (fp64 for fp64) and rounded
+  /// once. `rows` holds a whole number of rows of `to.count` elements, of the dtype of `to`.
+  virtual void sum_rows(View to, ConstView rows, double scale, Stream stream) = 0;
+
+  /// Multiplies the views by `scale` unless it is 1, and stores the sum of the squares of the
+  /// results in device memory, added in fp64 in an order that depends only on the views' sizes.
+  virtual void measure(std::span<const View> views, double scale, double* squared_norm,
+                       Stream stream) = 0;
+
+  /// Encodes fp32 `values` (whole blocks) into the bytes of `blocks`, and leaves the rounding error
+  /// in `values`.
+  virtual void quantize(View blocks, View values, Stream stream) = 0;
+
+  /// Decodes and adds rows of blocks, in order, into fp32 `values`, which has the length of one row.
+  virtual void dequantize(View values, ConstView blocks, Stream stream) = 0;
+
+  /// Makes work queued on `then` from now on wait for all that is queued on `first`.
+  virtual void order(Stream first, Stream then) = 0;
+
+  /// Takes the owners, and drops them some time after all that is queued on `stream` has run.
+  virtual void hold(std::span<Owner> owners, Stream stream) = 0;
+
+  /// Copies to or from host memory after all that is queued on `stream`, and waits for the copy.
+  virtual void read(void* host, ConstView from, Stream stream) = 0;
+  virtual void write(View to, const void* host, Stream stream) = 0;
+
+  /// Opens and closes a named range for the device's profiler, on the calling thread.
+  virtual void begin_range(const char* /*name*/) noexcept {}
+  virtual void end_range() noexcept {}
+};
+
+}  // namespace gradsync

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "gradsync/core/backend.hpp"
+#include "gradsync/core/plan.hpp"
+
+namespace gradsync {
+
+/// What the reducer must know of a wire.
+struct WireTraits {
+  std::string_view name;        ///< Compared across ranks. It must outlive the reducer.
+  bool shardable = false;       ///< It honours `BucketShape::sharded`.
+  bool needs_slices = false;    ///< It needs a `SlicingBackend` even when it is not sharded.
+  bool error_feedback = false;  ///< It keeps a residual for each element.
+  bool host_only = false;       ///< It reads memory with host code.
+  /// In the flat form, each piece and each rank's slice begins at a multiple of this many elements.
+  std::size_t alignment = 8;
+};
+
+/// A bucket in its flat form: its pieces one after another, padded, in one slice for each rank.
+struct BucketShape {
+  std::size_t count = 0;     ///< Elements, padding included.
+  DType dtype = DType::f32;  ///< The accumulation type.
+  Bounds bounds;             ///< The slices. Equal, unless sharding chose the owners.
+  bool sharded = false;      ///< Each rank needs the result in its own slice only.
+
+  [[nodiscard]] int ranks() const noexcept { return static_cast<int>(bounds.size()) - 1; }
+
+  /// The length of the longest slice.
+  [[nodiscard]] std::size_t longest_slice() const noexcept {
+    std::size_t longest = 0;
+    for (std::size_t r = 1; r < bounds.size(); ++r) {
+      longest = std::max(longest, bounds[r] - bounds[r - 1]);
+    }
+    return longest;
+  }
+};
+
+/// A wire's handle on one bucket in one step. The wire must leave in the bucket
+/// `common_scale() * sum over ranks of (local_scale() * gradient)`, with the same bits on each rank.
+/// It reads the gradient with exactly one call of `in_place` or `gather`.
+///
+/// On the host the wire runs on the communication thread, and each call is complete when it returns.
+/// On a GPU each call is queued on `stream()`, where the wire may also launch kernels of its own.
+class Exchange {
+ public:
+  Exchange() = default;
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  virtual ~Exchange() = default;
+
+  [[nodiscard]] virtual int rank() const noexcept = 0;
+  [[nodiscard]] virtual Device& device() const noexcept = 0;
+  [[nodiscard]] virtual Stream stream() const noexcept = 0;
+  [[nodiscard]] virtual const BucketShape& shape() const noexcept = 0;
+  /// The bucket's position in the plan, and its pieces.
+  [[nodiscard]] virtual std::size_t index() const noexcept = 0;
+  [[nodiscard]] virtual std::span<const Piece> pieces() const noexcept = 0;
+
+  /// This rank's weight, relative to the largest: from 0 to 1.
+  [[nodiscard]] virtual double local_scale() const noexcept = 0;
+  /// The same on every rank: `1 / ranks` for a plain mean.
+  [[nodiscard]] virtual double common_scale() const noexcept = 0;
+
+  /// Multiplies the gradient by `scale` where it is stored, and returns that memory as few views.
+  virtual std::span<const View> in_place(double scale) = 0;
+  /// Writes `scale` times the gradient into `flat`: `shape().count` elements of any floating type.
+  virtual void gather(View flat, double scale) = 0;
+  /// Stores `flat` as the result: all of it, or if sharded, this rank's slice.
+  virtual void scatter(ConstView flat) = 0;
+
+  /// With error feedback: adds what earlier steps left unsent to fp32 `flat`.
+  virtual void add_residual(View flat) = 0;
+  /// With error feedback: notes what this step leaves unsent. The reducer removes the loss scale,
+  /// and keeps the note only for used parameters of a step that is accepted and finite.
+  virtual void keep_residual(ConstView flat) = 0;
+
+  /// Uninitialised memory for this exchange, 64-byte aligned, out of what `scratch_bytes` asked
+  /// for. The first 16 calls get their alignment for free. Collectives are fastest on it if every
+  /// rank asks for the same sizes.
+  virtual View scratch(std::size_t count, DType dtype) = 0;
+
+  /// The backend's collectives, under the reducer's deadline.
+  virtual void all_reduce(std::span<const View> views, double scale) = 0;
+  virtual void reduce_scatter(View view, Bounds bounds, double scale) = 0;
+  virtual void all_gather(View view, Bounds bounds) = 0;
+  virtual void all_to_all(ConstView send, Bounds bounds, View receive) = 0;
+};
+
+/// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A
+/// `static constexpr traits()` turns a pair of policies that cannot work into a compile error.
+template <class W>
+concept Wire = std::move_constructible<W> &&
+               requires(W& wire, const W& constant, const BucketShape& shape, Exchange& exchange) {
+                 { constant.traits() } -> std::convertible_to<WireTraits>;
+                 { constant.scratch_bytes(shape) } -> std::convertible_to<std::size_t>;
+                 wire.reduce(exchange);
+               };
+
+/// The floating-point type in which a parameter's gradient is summed, and a member `wire`.
+template <class P>
+concept PrecisionPolicy = std::move_constructible<P> && requires(const P& policy) {
+  { policy.accumulation_type(DType::f32) } -> std::same_as<DType>;
+  requires Wire<decltype(P::wire)>;
+};
+
+}  // namespace gradsync

@@ -1,0 +1,230 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradsync/backend/threads.hpp"
+#include "gradsync/bucketing/by_size.hpp"
+#include "gradsync/detail/composition.hpp"
+#include "gradsync/detail/report_text.hpp"
+#include "gradsync/detail/step.hpp"
+#include "gradsync/precision/accumulation.hpp"
+#include "gradsync/slot.hpp"
+#include "gradsync/unused/policies.hpp"
+
+namespace gradsync {
+
+/// A reducer with its policies erased: take a `ReducerBase&` to accept any `Reducer`.
+///
+/// A step is any number of contributions, then `finish`, then reading the gradients, then `clear`.
+/// Every rank must finish the same number of steps; nothing else needs to agree. Contributions and
+/// hints may come from several threads at once. The calls that end a step, and those between steps,
+/// come from one thread at a time.
+///
+/// A `UsageError` leaves everything as it was. After a `TimeoutError`, `PeerError`, `BackendError`,
+/// `MismatchError` or `AbortedError` the reducer has failed, and later calls throw the same error.
+/// A stream that is passed in must stay alive until the next step has ended.
+class ReducerBase {
+ public:
+  // Contributions
+
+  /// Hands over a gradient, of the parameter's dtype or of its accumulation type, produced on
+  /// `stream`. It is only read. The host copies it at once. A GPU queues the copy on `stream`, or,
+  /// given an `owner`, batches it with others: then it must not change until the owner is dropped.
+  void add(ParamId id, ConstView gradient, Stream stream = {}, Owner owner = {}) {
+    step_->add(id, gradient, stream, std::move(owner));
+  }
+
+  /// Lends memory for the caller's own kernel on `stream` to write one contribution into.
+  /// Other threads' contributions to this parameter wait until the slot is committed or dropped.
+  [[nodiscard]] Slot slot(ParamId id, Stream stream = {}) { return {step_, id, stream}; }
+
+  /// Makes the parameter's gradient memory a stable place, and returns it: zeroed (on `stream`)
+  /// unless it holds a gradient, at a fixed address, for kernels that only add. From now on the
+  /// parameter counts as used in each step without a `skip`, and its bucket waits for
+  /// `declare_final`, `skip` or `finish`.
+  View place(ParamId id, Stream stream = {}) { return step_->place(id, stream); }
+
+  /// Says that a stable place gets nothing more in this step than what is queued on `stream`.
+  void declare_final(ParamId id, Stream stream = {}) { step_->declare_final(id, stream); }
+
+  // Hints and launch control. A wrong hint costs time and never changes the result, except that
+  // `skip` of a stable place is a promise not to write to it.
+
+  /// Forecasts `arrivals` contributions in this step, those made while accumulating aside.
+  void expect(ParamId id, std::uint32_t arrivals) { step_->expect(id, arrivals); }
+  void skip(ParamId id) { step_->expect(id, 0); }
+
+  /// While on, contributions only accumulate and nothing launches: for every micro-batch but the
+  /// last. The end of a step turns it off.
+  void set_accumulating(bool on) { step_->set_accumulating(on); }
+
+  /// Launches the first `buckets` of the plan, whatever the forecast says. Calling it at the same
+  /// points on every rank, under `Launch::manual`, orders gradsync against other GPU collectives.
+  void launch(std::size_t buckets) { step_->launch(buckets); }
+
+  /// Launches the buckets that the forecast allows, as `Launch::automatic` would have.
+  void launch_ready() { step_->launch_ready(); }
+
+  // What this rank declares about a step
+
+  /// This rank's weight in this step, before its first launch. The default is 1. With 0 the rank
+  /// takes part but its gradients do not. Other values need `Reduction::weighted_mean`.
+  void set_weight(double weight) { step_->set_weight(weight); }
+
+  /// The factor that the loss was multiplied by, before the step's first launch. `finish` removes
+  /// it. It stays in force, and must be the same on every rank.
+  void set_loss_scale(double scale) { step_->set_loss_scale(scale); }
+
+  /// A number, such as the optimizer's step count, that ranks must agree on in this step.
+  void set_tag(std::uint64_t tag) { step_->set_tag(tag); }
+
+  /// Takes effect at the end of a step: unfreezing if any rank asks, freezing once all have and the
+  /// parameter has no gradient. A contribution to a frozen parameter unfreezes it.
+  void set_frozen(ParamId id, bool frozen) { step_->set_frozen(id, frozen); }
+
+  // The end of a step. A report is valid until the next step ends.
+
+  /// Ends the step. The gradients are then ready for the host, or for work queued on `stream`.
+  /// Stable places that were not declared final are taken to be written on `stream`.
+  const StepReport& finish(Stream stream = {}) {
+    start_finish(stream);
+    return wait(stream);
+  }
+
+  /// The two halves of `finish`. With several reducers, start all before waiting on any; on a GPU,
+  /// use one order on every rank.
+  void start_finish(Stream stream = {}) { step_->start_finish(stream, detail::Ending::normal); }
+  const StepReport& wait(Stream stream = {}) { return step_->wait(stream); }
+
+  /// Ends the step so that every rank drops it. Open slots become void. `start_abandon` is its
+  /// first half, which `wait` completes.
+  const StepReport& abandon(Stream stream = {}) {
+    start_abandon(stream);
+    return wait(stream);
+  }
+  void start_abandon(Stream stream = {}) { step_->start_finish(stream, detail::Ending::abandon); }
+
+  /// Clears, and starts to finish a step as a rank that is out of data. `wait` completes it.
+  void start_joined(Joined as = Joined::excluded, Stream stream = {}) {
+    step_->start_joined(as, stream);
+  }
+
+  /// For a rank that is out of data: takes part in steps until every rank has joined. It calls
+  /// `on_step(report)` after each reduced step, where the caller should run its optimizer to keep
+  /// its replica equal. Returns a rank that had data last, from which to broadcast otherwise.
+  template <class OnStep>
+  int join(OnStep on_step, Joined as = Joined::excluded, Stream stream = {}) {
+    for (;;) {
+      start_joined(as, stream);
+      const StepReport& report = wait(stream);
+      if (report.outcome == Outcome::all_joined) return step_->last_rank_with_data();
+      if (report.outcome == Outcome::reduced) on_step(report);
+    }
+  }
+
+  // Between steps
+
+  /// Whether the last step left a gradient that has not been cleared.
+  [[nodiscard]] bool has_gradient(ParamId id) const { return step_->has_gradient(id); }
+
+  /// The reduced gradient, in the accumulation type; empty, with null data, if there is none. If
+  /// sharded, only `shard(id)`. It is valid until the next contribution or `clear`.
+  [[nodiscard]] View gradient(ParamId id) const { return step_->gradient(id); }
+
+  /// Keeps the memory behind `gradient(id)` alive, even past the reducer. Freezing may move
+  /// gradients to other memory, unless some rank has a stable place.
+  [[nodiscard]] Owner storage(ParamId id) const { return step_->storage(id); }
+
+  /// Drops the gradients, after the reads queued on `stream`, and zeroes stable places. A gradient
+  /// that is not cleared carries over, and the next step adds to it. Sums and sharding cannot carry
+  /// over, and throw `UsageError`. It also works within a step, until the first launch.
+  void clear(Stream stream = {}) { step_->clear(stream, true); }
+  /// Drops one gradient, until its bucket is launched.
+  void clear(ParamId id, Stream stream = {}) { step_->clear(id, stream); }
+  /// Like `clear`, for a caller that zeroes its stable places itself.
+  void assume_cleared(Stream stream = {}) { step_->clear(stream, false); }
+
+  /// The norm of the last step's gradients, before clipping. On a GPU it waits for the device.
+  /// If sharded, the first of `norm`, `squared_norm` and `clip` after a step is collective.
+  Norm norm(Stream stream = {}) { return step_->norm(stream); }
+  /// The same, squared, as one fp64 in device memory, with no wait. It is finite if all elements are.
+  ConstView squared_norm(Stream stream = {}) { return step_->squared_norm(stream); }
+  /// Scales the gradients down to `max_norm` if their norm is finite and larger, with no wait.
+  void clip(double max_norm, Stream stream = {}) { step_->clip(max_norm, stream); }
+
+  /// Waits until the device has completed the last step, and throws if it failed.
+  void synchronize() { step_->synchronize(); }
+
+  /// The fp32 error-feedback state of a parameter, to save or restore. Empty if it has none.
+  View residual(ParamId id, Stream stream = {}) { return step_->residual(id, stream); }
+
+  /// The elements of a parameter whose gradient this rank gets: all of them, unless sharded.
+  [[nodiscard]] Shard shard(ParamId id) const { return step_->shard(id); }
+
+  /// Collective: copies each owner's shard of the unfrozen parameters' values to every rank.
+  void all_gather_parameters(Stream stream = {}) { step_->all_gather_parameters(stream); }
+  /// Collective: copies the root's parameter values to every rank.
+  void broadcast_parameters(int root = 0, Stream stream = {}) {
+    step_->broadcast_parameters(root, stream);
+  }
+  /// Collective: throws `DriftError`, naming the first parameter whose values differ and the ranks.
+  /// It reads every value to the host.
+  void check_replicas(Stream stream = {}) { step_->check_replicas(stream); }
+
+  // Facts
+
+  [[nodiscard]] int rank() const noexcept { return step_->channel().rank(); }
+  [[nodiscard]] int size() const noexcept { return step_->channel().size(); }
+  [[nodiscard]] std::span<const Parameter> parameters() const noexcept {
+    return step_->parameters();
+  }
+  [[nodiscard]] const Plan& plan() const noexcept { return step_->plan(); }
+  /// Whether a contribution to this parameter would now miss its bucket.
+  [[nodiscard]] bool launched(ParamId id) const { return step_->launched(id); }
+  [[nodiscard]] const StepReport& report() const noexcept { return step_->report(); }
+  /// The last report in words, with names, and with what to change.
+  [[nodiscard]] std::string explain() const { return detail::explain(report(), parameters()); }
+
+ protected:
+  ReducerBase(std::vector<Parameter> parameters, Options options, detail::Policies policies)
+      : step_(std::make_shared<detail::Step>(std::move(parameters), std::move(options),
+                                             std::move(policies))) {}
+  ReducerBase(ReducerBase&&) noexcept = default;
+  ReducerBase& operator=(ReducerBase&&) noexcept = default;
+  /// In mid-step it does not wait for peers: they get a `PeerError`.
+  ~ReducerBase() = default;
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::Step> step_;
+};
+
+/// Synchronises the gradients of `parameters` over the ranks of `backend`. See `ReducerBase`.
+template <class Bucketing = bucketing::BySize, class Precision = precision::Native<>,
+          class Unused = unused::KeepAbsent, class Backend = backend::Threads>
+class Reducer : detail::Composition<Bucketing, Precision, Unused, Backend>, public ReducerBase {
+ public:
+  /// Collective. If the ranks' parameters, options or plans differ, or one rank cannot go on, every
+  /// rank throws the same error.
+  Reducer(ParameterList parameters, Backend backend, Options options = {}, Bucketing bucketing = {},
+          Precision precision = {}, Unused unused = {})
+      : ReducerBase(std::move(parameters.items), std::move(options),
+                    Reducer::erase(std::move(bucketing), std::move(precision), std::move(unused),
+                                   std::move(backend))) {}
+};
+
+namespace detail {
+
+/// The way in for gradsync's own companions of a reducer.
+struct Access {
+  static Step& step(ReducerBase& reducer) noexcept { return *reducer.step_; }
+};
+
+}  // namespace detail
+}  // namespace gradsync
