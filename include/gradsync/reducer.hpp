@@ -153,7 +153,8 @@ class ReducerBase {
   /// The norm of the last step's gradients, before clipping. On a GPU it waits for the device.
   /// If sharded, the first of `norm`, `squared_norm` and `clip` after a step is collective.
   Norm norm(Stream stream = {}) { return step_->norm(stream); }
-  /// The same, squared, as one fp64 in device memory, with no wait. It is finite if all elements are.
+  /// The same, squared, as one fp64 in device memory, with no wait. It is finite if all elements
+  /// are.
   ConstView squared_norm(Stream stream = {}) { return step_->squared_norm(stream); }
   /// Scales the gradients down to `max_norm` if their norm is finite and larger, with no wait.
   void clip(double max_norm, Stream stream = {}) { step_->clip(max_norm, stream); }

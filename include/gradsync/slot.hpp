@@ -8,7 +8,8 @@
 
 namespace gradsync {
 
-/// Memory on loan for one contribution. Its bucket does not launch until it is committed or dropped.
+/// Memory on loan for one contribution. Its bucket does not launch until it is committed or
+/// dropped.
 ///
 /// A slot that is dropped contributes nothing, so leave it unwritten unless `overwrite()` is true.
 /// If an exception drops a slot that was being added to, the sum is unknown and the step ends as
@@ -16,7 +17,8 @@ namespace gradsync {
 class Slot {
  public:
   Slot(Slot&& other) noexcept
-      : step_(std::move(other.step_)), lease_(std::move(other.lease_)),
+      : step_(std::move(other.step_)),
+        lease_(std::move(other.lease_)),
         exceptions_(other.exceptions_) {}
   Slot& operator=(Slot&&) = delete;
 

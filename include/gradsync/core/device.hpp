@@ -9,9 +9,9 @@
 namespace gradsync {
 
 /// `to = scale * from`, or with `add`, `to += scale * from`: computed in fp32, or in fp64 if either
-/// side is fp64. The counts are equal. Null `from.data` means zeros. `from` is `to` or is apart from
-/// it. A plain copy (one dtype, scale 1, no `add`) keeps every bit, and it and zeroing are the only
-/// transfers that integers have.
+/// side is fp64. The counts are equal. Null `from.data` means zeros. `from` is `to` or is apart
+/// from it. A plain copy (one dtype, scale 1, no `add`) keeps every bit, and it and zeroing are the
+/// only transfers that integers have.
 struct Transfer {
   View to;
   ConstView from;
@@ -72,7 +72,8 @@ class Device {
   /// in `values`.
   virtual void quantize(View blocks, View values, Stream stream) = 0;
 
-  /// Decodes and adds rows of blocks, in order, into fp32 `values`, which has the length of one row.
+  /// Decodes and adds rows of blocks, in order, into fp32 `values`, which has the length of one
+  /// row.
   virtual void dequantize(View values, ConstView blocks, Stream stream) = 0;
 
   /// Makes work queued on `then` from now on wait for all that is queued on `first`.

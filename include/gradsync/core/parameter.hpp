@@ -60,7 +60,9 @@ struct Parameter {
 template <class V>
 concept ParameterView = requires(const V& view) {
   { view.name() } -> std::convertible_to<std::string_view>;
-  { *std::begin(std::declval<const decltype(view.shape())&>()) } -> std::convertible_to<std::int64_t>;
+  {
+    *std::begin(std::declval<const decltype(view.shape())&>())
+  } -> std::convertible_to<std::int64_t>;
   { view.dtype() } -> std::same_as<DType>;
 };
 

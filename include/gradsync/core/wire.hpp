@@ -42,11 +42,12 @@ struct BucketShape {
 };
 
 /// A wire's handle on one bucket in one step. The wire must leave in the bucket
-/// `common_scale() * sum over ranks of (local_scale() * gradient)`, with the same bits on each rank.
-/// It reads the gradient with exactly one call of `in_place` or `gather`.
+/// `common_scale() * sum over ranks of (local_scale() * gradient)`, with the same bits on each
+/// rank. It reads the gradient with exactly one call of `in_place` or `gather`.
 ///
-/// On the host the wire runs on the communication thread, and each call is complete when it returns.
-/// On a GPU each call is queued on `stream()`, where the wire may also launch kernels of its own.
+/// On the host the wire runs on the communication thread, and each call is complete when it
+/// returns. On a GPU each call is queued on `stream()`, where the wire may also launch kernels of
+/// its own.
 class Exchange {
  public:
   Exchange() = default;

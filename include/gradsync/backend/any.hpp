@@ -1,0 +1,170 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "gradsync/core/backend.hpp"
+
+namespace gradsync {
+namespace detail {
+
+class ErasedBackend {
+ public:
+  ErasedBackend() = default;
+  ErasedBackend(const ErasedBackend&) = delete;
+  ErasedBackend& operator=(const ErasedBackend&) = delete;
+  virtual ~ErasedBackend() = default;
+  virtual int rank() = 0;
+  virtual int size() = 0;
+  virtual Device& device() = 0;
+  virtual Stream stream() = 0;
+  virtual bool moves_slices() = 0;
+  virtual void open(Watch& watch) = 0;
+  virtual Buffer allocate(std::size_t bytes, Watch& watch) = 0;
+  virtual void all_reduce(std::span<const View> views, double scale, Watch& watch) = 0;
+  virtual void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) = 0;
+  virtual void all_gather(View view, Bounds bounds, Watch& watch) = 0;
+  virtual void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) = 0;
+  virtual void broadcast(View view, int root, Watch& watch) = 0;
+  virtual void combine_bits(std::span<std::uint64_t> words, Watch& watch) = 0;
+  virtual void check(Watch& watch) = 0;
+  virtual void drain(Watch& watch) = 0;
+  virtual std::vector<int> roll_call() = 0;
+  virtual void abort(std::string_view reason) noexcept = 0;
+};
+
+/// Gives a backend's missing optional members their defaults.
+template <class B>
+class BackendModel final : public ErasedBackend {
+ public:
+  explicit BackendModel(B backend) : backend_(std::move(backend)) {}
+
+  int rank() override { return backend_.rank(); }
+  int size() override { return backend_.size(); }
+  Device& device() override { return backend_.device(); }
+  Stream stream() override {
+    if constexpr (requires { backend_.stream(); })
+      return backend_.stream();
+    else
+      return {};
+  }
+  bool moves_slices() override {
+    if constexpr (requires { backend_.moves_slices(); })
+      return backend_.moves_slices();
+    else
+      return SlicingBackend<B>;
+  }
+  void open(Watch& watch) override {
+    if constexpr (requires { backend_.open(watch); }) backend_.open(watch);
+  }
+  Buffer allocate(std::size_t bytes, Watch& watch) override {
+    if constexpr (requires { backend_.allocate(bytes, watch); }) {
+      return backend_.allocate(bytes, watch);
+    } else {
+      return device().allocate(bytes);
+    }
+  }
+  void all_reduce(std::span<const View> views, double scale, Watch& watch) override {
+    backend_.all_reduce(views, scale, watch);
+  }
+  void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) override {
+    if constexpr (SlicingBackend<B>)
+      backend_.reduce_scatter(view, bounds, scale, watch);
+    else
+      refuse();
+  }
+  void all_gather(View view, Bounds bounds, Watch& watch) override {
+    if constexpr (SlicingBackend<B>)
+      backend_.all_gather(view, bounds, watch);
+    else
+      refuse();
+  }
+  void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) override {
+    if constexpr (SlicingBackend<B>)
+      backend_.all_to_all(send, bounds, receive, watch);
+    else
+      refuse();
+  }
+  void broadcast(View view, int root, Watch& watch) override {
+    backend_.broadcast(view, root, watch);
+  }
+  void combine_bits(std::span<std::uint64_t> words, Watch& watch) override {
+    backend_.combine_bits(words, watch);
+  }
+  void check(Watch& watch) override {
+    if constexpr (requires { backend_.check(watch); }) backend_.check(watch);
+  }
+  void drain(Watch& watch) override {
+    if constexpr (requires { backend_.drain(watch); }) backend_.drain(watch);
+  }
+  std::vector<int> roll_call() override {
+    if constexpr (requires { backend_.roll_call(); })
+      return backend_.roll_call();
+    else
+      return {};
+  }
+  void abort(std::string_view reason) noexcept override { backend_.abort(reason); }
+
+ private:
+  [[noreturn]] static void refuse() {
+    throw UsageError("this backend has no reduce_scatter, all_gather and all_to_all.");
+  }
+
+  B backend_;
+};
+
+}  // namespace detail
+
+namespace backend {
+
+/// Any backend, chosen at run time. It has every optional member but `all_reduce_among`.
+class Any {
+ public:
+  template <class B>
+    requires(!std::same_as<B, Any> && CollectiveBackend<B>)
+  Any(B backend) : self_(std::make_unique<detail::BackendModel<B>>(std::move(backend))) {}
+
+  [[nodiscard]] int rank() const { return self_->rank(); }
+  [[nodiscard]] int size() const { return self_->size(); }
+  [[nodiscard]] Device& device() const { return self_->device(); }
+  [[nodiscard]] Stream stream() const { return self_->stream(); }
+  /// Whether the backend inside is a `SlicingBackend`.
+  [[nodiscard]] bool moves_slices() const { return self_->moves_slices(); }
+
+  void open(Watch& watch) { self_->open(watch); }
+  Buffer allocate(std::size_t bytes, Watch& watch) { return self_->allocate(bytes, watch); }
+  void all_reduce(std::span<const View> views, double scale, Watch& watch) {
+    self_->all_reduce(views, scale, watch);
+  }
+  void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
+    self_->reduce_scatter(view, bounds, scale, watch);
+  }
+  void all_gather(View view, Bounds bounds, Watch& watch) {
+    self_->all_gather(view, bounds, watch);
+  }
+  void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
+    self_->all_to_all(send, bounds, receive, watch);
+  }
+  void broadcast(View view, int root, Watch& watch) { self_->broadcast(view, root, watch); }
+  void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
+    self_->combine_bits(words, watch);
+  }
+  void check(Watch& watch) { self_->check(watch); }
+  void drain(Watch& watch) { self_->drain(watch); }
+  std::vector<int> roll_call() { return self_->roll_call(); }
+  void abort(std::string_view reason) noexcept { self_->abort(reason); }
+
+ private:
+  std::unique_ptr<detail::ErasedBackend> self_;
+};
+
+static_assert(SlicingBackend<Any>);
+
+}  // namespace backend
+}  // namespace gradsync

@@ -1,0 +1,109 @@
+#pragma once
+
+// Each operation on an element, written once for the host loops and the CUDA kernels.
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "gradsync/core/device.hpp"
+#include "gradsync/core/float16.hpp"
+
+namespace gradsync::detail {
+
+/// The type in which arithmetic on these element types is done.
+template <class... Elements>
+using Wide = std::conditional_t<(std::is_same_v<Elements, double> || ...), double, float>;
+
+template <class To, class From>
+GRADSYNC_ELEMENT To convert(From value) {
+  if constexpr (std::is_arithmetic_v<To> && std::is_arithmetic_v<From>) {
+    return static_cast<To>(value);
+  } else {
+    return static_cast<To>(static_cast<float>(value));
+  }
+}
+
+/// `scale * from`, rounded once to `To`.
+template <class To, class From>
+GRADSYNC_ELEMENT To scaled(From from, Wide<To, From> scale) {
+  return convert<To>(convert<Wide<To, From>>(from) * scale);
+}
+
+/// `to + scale * from`, rounded to `To`.
+template <class To, class From>
+GRADSYNC_ELEMENT To scaled_added(To to, From from, Wide<To, From> scale) {
+  using W = Wide<To, From>;
+  const W term = convert<W>(from) * scale;
+  return convert<To>(convert<W>(to) + term);
+}
+
+/// The square, in fp64. A sum of these is finite exactly when the elements are, short of 1e154.
+template <class T>
+GRADSYNC_ELEMENT double squared(T value) {
+  const auto wide = convert<double>(value);
+  return wide * wide;
+}
+
+/// By its bits, so that the answer survives a user's -ffast-math.
+GRADSYNC_ELEMENT bool is_finite(double value) {
+  constexpr std::uint64_t exponent = 0x7ff0000000000000U;
+  return (same_bits<std::uint64_t>(value) & exponent) != exponent;
+}
+
+/// Whether a gate lets transfers through. If so, `factor` is what it multiplies their scales by.
+GRADSYNC_ELEMENT bool gate_is_open(Gate gate, double& factor) {
+  factor = 1;
+  if (gate.squared_norm == nullptr) return true;
+  if (!is_finite(*gate.squared_norm)) return false;
+  if (gate.max_norm <= 0) return true;
+  const double norm = sqrt(*gate.squared_norm);
+  if (norm <= gate.max_norm) return false;
+  factor = gate.max_norm / norm;
+  return true;
+}
+
+/// Encodes one block, and leaves the rounding error in `values`.
+GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __restrict values) {
+  // Magnitudes order like their bits, with infinities and NaNs on top.
+  std::uint32_t top = 0;
+  for (std::size_t i = 0; i < QuantizedBlock::size; ++i) {
+    const std::uint32_t size = same_bits<std::uint32_t>(values[i]) & 0x7fffffffU;
+    top = size > top ? size : top;
+  }
+  // Below 2^-119 the inverse scale would overflow; such a block waits in the residual.
+  if (top >= 0x7f800000U || top < 0x04000000U) {
+    block.scale = same_bits<float>(top >= 0x7f800000U ? 0x7fc00000U : 0U);
+    for (std::int8_t& code : block.codes) code = 0;
+    return;
+  }
+  const float scale = same_bits<float>(top) / 127.0F;
+  const float inverse = 127.0F / same_bits<float>(top);
+  block.scale = scale;
+  for (std::size_t i = 0; i < QuantizedBlock::size; ++i) {
+    const auto half =
+        same_bits<float>((same_bits<std::uint32_t>(values[i]) & 0x80000000U) | 0x3f000000U);
+    const auto code = static_cast<std::int32_t>((values[i] * inverse) + half);
+    block.codes[i] = static_cast<std::int8_t>(code);
+    values[i] -= static_cast<float>(code) * scale;
+  }
+}
+
+/// Element `i` of a block.
+GRADSYNC_ELEMENT float dequantized(const QuantizedBlock& block, std::size_t i) {
+  return block.scale * static_cast<float>(block.codes[i]);
+}
+
+/// Calls `visit(T{})` with the C++ type of a floating-point dtype.
+template <class Visit>
+decltype(auto) visit_floating(DType dtype, Visit&& visit) {
+  switch (dtype) {
+    case DType::f64: return visit(double{});
+    case DType::f16: return visit(Half{});
+    case DType::bf16: return visit(BFloat16{});
+    default: return visit(float{});
+  }
+}
+
+}  // namespace gradsync::detail
