@@ -1,0 +1,60 @@
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace gradsync::detail {
+
+/// The same for all processes of one running kernel, whatever their containers.
+inline std::string boot_id() {
+  std::array<char, 64> text{};
+  const int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return {};
+  const bool got = read(file, text.data(), text.size() - 1) > 0;
+  close(file);
+  return got ? text.data() : "";
+}
+
+inline std::string host_name() {
+  std::array<char, 256> text{};
+  return gethostname(text.data(), text.size() - 1) == 0 ? text.data() : "";
+}
+
+/// One rank's place among the hosts.
+struct HostMap {
+  std::vector<int> neighbours;  ///< The ranks of this host, ascending, this one included.
+  int seat = 0;                 ///< This rank's position among them.
+  std::size_t hosts = 1;
+  /// The ranks on each host that sum across hosts: as many as the smallest host has.
+  int lanes = 1;
+  /// The ranks with this seat, one from each host, ascending. Empty if the seat is not a lane.
+  std::vector<int> lane;
+
+  HostMap() = default;
+
+  /// `keys[r]` names the host of rank `r`.
+  HostMap(std::span<const std::uint64_t> keys, int rank) {
+    std::map<std::uint64_t, std::vector<int>> ranks_of;
+    for (std::size_t r = 0; r < keys.size(); ++r) ranks_of[keys[r]].push_back(static_cast<int>(r));
+    neighbours = ranks_of[keys[static_cast<std::size_t>(rank)]];
+    seat = static_cast<int>(std::find(neighbours.begin(), neighbours.end(), rank) -
+                            neighbours.begin());
+    hosts = ranks_of.size();
+    lanes = static_cast<int>(keys.size());
+    for (const auto& host : ranks_of) lanes = std::min(lanes, static_cast<int>(host.second.size()));
+    if (seat >= lanes) return;
+    for (const auto& host : ranks_of) lane.push_back(host.second[static_cast<std::size_t>(seat)]);
+    std::sort(lane.begin(), lane.end());
+  }
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,258 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "gradsync/backend/detail/host_map.hpp"
+#include "gradsync/backend/detail/memory_sharing.hpp"
+#include "gradsync/core/backend.hpp"
+
+namespace gradsync::backend {
+
+/// Settings of `SharedMemory`.
+struct SharedMemoryOptions {
+  /// Ranks with the same text count as one host. Empty means the host's name and boot id.
+  std::string host{};
+};
+
+/// Ranks on one host sum straight from each other's gradients, and `Inner` carries the rest: what
+/// crosses hosts, broadcasts, and memory that did not come from `allocate`. It needs Linux.
+///
+/// On one host, sums have the same bits as on `Threads`. On several, `Inner` must be a
+/// `SubgroupBackend` or it carries everything, and its `check` is polled in waits within a host.
+/// If some rank cannot have shared memory, all use `Inner`, and rank 0 logs one warning.
+template <CollectiveBackend Inner>
+class SharedMemory {
+ public:
+  /// Not collective. Throws `UsageError` if `inner` is not a host backend.
+  explicit SharedMemory(Inner inner, SharedMemoryOptions options = {})
+      : inner_(std::move(inner)),
+        options_(std::move(options)),
+        rank_(inner_.rank()),
+        size_(inner_.size()) {
+    if (device().memory() != Memory::host) {
+      throw UsageError("SharedMemory needs a host backend inside it. Use a GPU backend by itself.");
+    }
+  }
+
+  /// These two also work after the backend was moved into a reducer.
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] Device& device() { return inner_.device(); }
+
+  /// Whether the slicing collectives work, for an `Inner` that is chosen at run time.
+  [[nodiscard]] bool moves_slices() {
+    if constexpr (requires { inner_.moves_slices(); }) return inner_.moves_slices();
+    return SlicingBackend<Inner>;
+  }
+
+  void open(Watch& watch) {
+    if constexpr (requires { inner_.open(watch); }) inner_.open(watch);
+    if (size_ == 1 || !find_hosts(watch)) return;
+    const std::size_t seats = map_.neighbours.size();
+    detail::Sharing board = detail::share_memory(
+        inner_, map_.neighbours, map_.seat == 0 ? detail::HostTeam::board_bytes(seats) : 0, watch);
+    if (!board.refusal.empty()) return warn_once(board.refusal, watch);
+    team_ = std::make_unique<detail::HostTeam>(std::move(board.mappings[0]), seats, map_.seat);
+  }
+
+  Buffer allocate(std::size_t bytes, Watch& watch) {
+    if (team_) {
+      detail::Sharing shared =
+          detail::share_memory(inner_, map_.neighbours, std::max<std::size_t>(bytes, 1), watch);
+      if (shared.refusal.empty()) return team_->adopt(std::move(shared.mappings), bytes);
+      warn_once(shared.refusal, watch);
+    }
+    if constexpr (requires { inner_.allocate(bytes, watch); }) {
+      return inner_.allocate(bytes, watch);
+    } else {
+      return device().allocate(bytes);
+    }
+  }
+
+  void all_reduce(std::span<const View> views, double scale, Watch& watch) {
+    if constexpr (SubgroupBackend<Inner>) {
+      if (team_ && map_.hosts > 1) return all_reduce_across_hosts(views, scale, watch);
+    }
+    const auto work = [&](auto peers) { team_->direct().all_reduce(peers, views, scale); };
+    if (!on_one_host(1, views, watch, work)) inner_.all_reduce(views, scale, watch);
+  }
+
+  void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch)
+    requires SlicingBackend<Inner>
+  {
+    const auto work = [&](auto peers) {
+      team_->direct().reduce_scatter(peers, view, bounds, scale);
+    };
+    if (!on_one_host(2, {&view, 1}, watch, work)) inner_.reduce_scatter(view, bounds, scale, watch);
+  }
+
+  void all_gather(View view, Bounds bounds, Watch& watch)
+    requires SlicingBackend<Inner>
+  {
+    const auto work = [&](auto peers) { team_->direct().all_gather(peers, view, bounds); };
+    if (!on_one_host(3, {&view, 1}, watch, work)) inner_.all_gather(view, bounds, watch);
+  }
+
+  void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch)
+    requires SlicingBackend<Inner>
+  {
+    const View shown(const_cast<void*>(send.data), send.count, send.dtype);  // peers only read it
+    const auto work = [&](auto peers) { team_->direct().all_to_all(peers, send, bounds, receive); };
+    if (!on_one_host(4, {&shown, 1}, watch, work)) inner_.all_to_all(send, bounds, receive, watch);
+  }
+
+  void broadcast(View view, int root, Watch& watch) { inner_.broadcast(view, root, watch); }
+
+  void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
+    if (team_ && map_.hosts == 1) {
+      in_room([&] { team_->combine_bits(words, watch); });
+    } else {
+      inner_.combine_bits(words, watch);
+    }
+  }
+
+  void abort(std::string_view reason) noexcept {
+    // A neighbour that closed the room has told the inner backend. A second notice could overtake
+    // that one, and peers would blame this rank.
+    if (failed_in_room_ && neighbour_left_) return;
+    inner_.abort(reason);
+    if (team_ && !stranger_left_) team_->meeting().abort(rank_, reason);
+  }
+
+  std::vector<int> roll_call() {
+    std::vector<int> unseated;
+    if (team_) unseated = team_->meeting().roll_call();
+    std::vector<int> silent;
+    if constexpr (requires { inner_.roll_call(); }) silent = inner_.roll_call();
+    if (!failed_in_room_ || map_.hosts > 1) return silent;
+    // On one host a seat is a rank. One that is not at the barrier may be waiting in `Inner`.
+    if (!silent.empty()) {
+      std::erase_if(unseated,
+                    [&](int r) { return std::count(silent.begin(), silent.end(), r) == 0; });
+    }
+    return unseated;
+  }
+
+ private:
+  /// Returns whether there is anything to share.
+  bool find_hosts(Watch& watch) {
+    const bool named = !options_.host.empty();
+    const std::string kernel = named ? options_.host : detail::boot_id();
+    const std::string host = named ? options_.host : kernel + detail::host_name();
+    const auto hosts = detail::gather_rows(inner_, {detail::Hash().add(host).value()}, watch);
+    const auto kernels = detail::gather_rows(inner_, {detail::Hash().add(kernel).value()}, watch);
+    map_ = detail::HostMap(hosts, rank_);
+    if (map_.hosts < hosts.size()) return map_.hosts == 1 || SubgroupBackend<Inner>;
+    if (detail::HostMap(kernels, rank_).hosts < hosts.size()) {
+      warn_once("ranks on one machine are in different containers", watch);
+    }
+    return false;
+  }
+
+  void warn_once(const std::string& refusal, const Watch& watch) {
+    if (std::exchange(warned_, true) || rank_ != 0) return;
+    watch.warn(refusal +
+               ", so all ranks use the inner backend, which is slower. To share memory, "
+               "the ranks of a host need one user and one process-id namespace.");
+  }
+
+  /// Runs waits at the host's barrier, and notes how they fail.
+  template <class Waits>
+  void in_room(Waits waits) {
+    failed_in_room_ = true;
+    try {
+      waits();
+    } catch (const PeerError&) {
+      neighbour_left_ = !stranger_left_;
+      throw;
+    }
+    failed_in_room_ = false;
+  }
+
+  /// Runs a call of the inner backend while other ranks of this host may be at the barrier. They
+  /// hear of a peer's failure from the inner backend too, with the right name.
+  template <class Call>
+  void across_hosts(Call call) {
+    try {
+      call();
+    } catch (const PeerError&) {
+      stranger_left_ = true;
+      throw;
+    }
+  }
+
+  /// Runs `work` between two barriers, if all ranks are on this host and have `views` in the same
+  /// place of shared memory.
+  template <class Work>
+  bool on_one_host(std::uint64_t operation, std::span<const View> views, Watch& watch, Work work) {
+    if (!team_ || map_.hosts > 1) return false;
+    bool shared = false;
+    in_room([&] {
+      shared = team_->agree(team_->sign(operation, views), watch);
+      if (!shared) return;
+      work(team_->peers_of(views));
+      team_->meeting().barrier(watch);
+    });
+    return shared;
+  }
+
+  /// Each lane sums its part within the host, then across hosts, and hands it to its neighbours. So
+  /// a host sends each byte once, however many ranks it has.
+  void all_reduce_across_hosts(std::span<const View> views, double scale, Watch& watch) {
+    const auto [call, place] = team_->sign(1, views);
+    std::array<std::uint64_t, 4> bits{call, ~call, place, ~place};
+    across_hosts([&] { inner_.combine_bits(bits, watch); });
+    if ((bits[0] & bits[1]) != 0) detail::HostTeam::throw_different_calls();
+    if (place == 0 || (bits[2] & bits[3]) != 0) return inner_.all_reduce(views, scale, watch);
+
+    barrier_with_strangers(watch);
+    if (!map_.lane.empty()) {
+      const auto peers = team_->peers_of(views);
+      stretches_.clear();
+      detail::for_each_stretch(views, map_.seat, map_.lanes, [&](auto i, auto offset, auto count) {
+        team_->direct().sum(peers, i, offset, count, views[i].dtype, scale, false);
+        stretches_.push_back(views[i].slice(offset, count));
+      });
+      across_hosts([&] { inner_.all_reduce_among(map_.lane, stretches_, 1.0, watch); });
+      const auto copies = team_->peers_of(stretches_);
+      for (std::size_t i = 0; i < stretches_.size(); ++i) {
+        const View sum = stretches_[i];
+        for (int seat = 0; seat < static_cast<int>(map_.neighbours.size()); ++seat) {
+          detail::run_transfer({View(copies(seat, i), sum.count, sum.dtype), sum});
+        }
+      }
+    }
+    barrier_with_strangers(watch);
+  }
+
+  void barrier_with_strangers(Watch& watch) {
+    in_room([&] {
+      team_->meeting().barrier(watch, [&] {
+        if constexpr (requires { inner_.check(watch); }) across_hosts([&] { inner_.check(watch); });
+      });
+    });
+  }
+
+  Inner inner_;
+  SharedMemoryOptions options_;
+  int rank_;
+  int size_;
+  detail::HostMap map_;
+  std::unique_ptr<detail::HostTeam> team_;  // null if the inner backend carries everything
+  std::vector<View> stretches_;
+  bool warned_ = false;
+  bool failed_in_room_ = false;
+  bool neighbour_left_ = false;
+  bool stranger_left_ = false;
+};
+
+}  // namespace gradsync::backend
