@@ -1,0 +1,238 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradsync/backend/any.hpp"
+#include "gradsync/backend/nccl/bit_staging.hpp"
+#include "gradsync/backend/nccl/bootstrap.hpp"
+#include "gradsync/backend/nccl/monitor.hpp"
+#include "gradsync/device/cuda/device.cuh"
+
+namespace gradsync::detail::gpu {
+
+/// How a rank reaches the others before it has a communicator: by exactly one of these.
+struct Peers {
+  NcclBootstrap bootstrap{};
+  std::optional<backend::Any> host{};
+  ncclComm_t communicator = nullptr;
+};
+
+/// A rank's stream, communicator and control channel, from set-up to failure or close.
+class Connection {
+ public:
+  Connection(Peers peers, std::optional<int> device, std::optional<Stream> stream,
+             CudaAllocator allocator)
+      : peers_(std::move(peers)), device_(device, std::move(allocator)) {
+    const OnDevice on(device_.index());
+    if (!stream) own_stream_ = make_urgent_stream();
+    stream_ = stream.value_or(Stream(own_stream_.get()));
+  }
+
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+
+  ~Connection() {
+    const OnDevice on(device_.index());
+    const bool healthy = monitor_ && !monitor_->failed();
+    monitor_.reset();
+    if (healthy) communicator_->close(Seconds(10));
+    communicator_->abort();
+  }
+
+  [[nodiscard]] int rank() const noexcept { return peers_.bootstrap.rank; }
+  [[nodiscard]] int size() const noexcept { return peers_.bootstrap.size; }
+  [[nodiscard]] CudaDevice& device() noexcept { return device_; }
+  [[nodiscard]] Stream stream() const noexcept { return stream_; }
+
+  void open(Watch& watch) {
+    const OnDevice on(device_.index());
+    if (peers_.host) peers_.host->open(watch);
+    if (peers_.communicator != nullptr) {
+      communicator_->split(peers_.communicator, rank(), watch);
+    } else {
+      const ncclUniqueId id = agree_on_id(watch);
+      watch.restart();
+      communicator_->create(id, rank(), size(), watch);
+      peers_.bootstrap.share_id = nullptr;
+    }
+    monitor_.emplace(*communicator_, device_.index(), stream_, watch.options());
+    if (!has_host_channel()) staging_.emplace(device_);
+    warm_up(watch);
+  }
+
+  /// Queues `calls(communicator, stream)` as one group, under the deadline.
+  template <class Calls>
+  void queue(const char* name, Watch& watch, const Calls& calls) {
+    check(watch);
+    const OnDevice on(device_.index());
+    if (is_capturing(stream_) != device_.capturing_) {
+      throw UsageError("a step can only be captured in a CUDA graph by gradsync::StepGraph");
+    }
+    try {
+      communicator_->group(name, watch, [&](ncclComm_t handle) { calls(handle, native(stream_)); });
+    } catch (const Error&) {
+      monitor_->throw_if_failed(watch);  // the cause, if the monitor took the communicator away
+      throw;
+    }
+    if (device_.capturing_) {
+      captured_ = true;
+    } else {
+      monitor_->track(watch.activity());
+    }
+  }
+
+  void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
+    check(watch);
+    if (has_host_channel()) {
+      if (captured_) {  // a replay queues collectives that `queue` does not see
+        const OnDevice on(device_.index());
+        if (!device_.capturing_) monitor_->track(watch.activity());
+      }
+      combine_on_host(words, watch);
+      check(watch);
+    } else {
+      for (std::size_t done = 0; done < words.size(); done += BitStaging::most_words) {
+        combine_on_device(
+            words.subspan(done, std::min(words.size() - done, +BitStaging::most_words)), watch);
+      }
+    }
+  }
+
+  void check(Watch& watch) {
+    if (!monitor_) throw UsageError("open the NCCL backend before using it");
+    monitor_->throw_if_failed(watch);
+  }
+
+  void drain(Watch& watch) {
+    check(watch);
+    device_.refuse_in_capture("wait for the GPU");
+    const OnDevice on(device_.index());
+    const Activity activity = watch.activity();
+    poll(watch, [&] {
+      const bool idle = monitor_->idle(watch);
+      check(watch);
+      return idle;
+    });
+    watch.blame(activity);
+    // What is left waits for no other rank.
+    gpu::check(cudaStreamSynchronize(native(stream_)), "work on the GPU");
+    release_finished();
+  }
+
+  void release_finished() {
+    const OnDevice on(device_.index());
+    device_.release_finished();
+  }
+
+  Buffer allocate_registered(std::size_t bytes, Watch& watch) {
+    check(watch);
+    device_.refuse_in_capture("allocate memory. Run the same step once before capturing it");
+    const OnDevice on(device_.index());
+    bytes = std::max<std::size_t>(bytes, 1);
+    void* data = nullptr;
+    if (const ncclResult_t result = ncclMemAlloc(&data, bytes); result != ncclSuccess) {
+      throw ResourceError(cat(nccl_message(result, "ncclMemAlloc"), ", for ", bytes, " bytes."));
+    }
+    Buffer memory(data, [](void* block) { (void)ncclMemFree(block); });
+    void* registration = communicator_->register_memory(data, bytes, watch);
+    return device_.adopt({data, [memory = std::move(memory), registration,
+                                 weak = std::weak_ptr(communicator_)](void* /*data*/) mutable {
+                            if (const auto communicator = weak.lock()) {
+                              communicator->deregister(registration);
+                            }
+                            memory.reset();
+                          }});
+  }
+
+  std::vector<int> roll_call() {
+    return peers_.host ? peers_.host->roll_call() : std::vector<int>();
+  }
+
+  void abort(std::string_view reason) noexcept {
+    // The notice goes first, so that peers hear the cause before NCCL reports a broken connection.
+    if (peers_.host) peers_.host->abort(reason);
+    if (monitor_) monitor_->abort();
+  }
+
+ private:
+  [[nodiscard]] bool has_host_channel() const noexcept {
+    return peers_.host || peers_.bootstrap.combine_bits;
+  }
+
+  void combine_on_host(std::span<std::uint64_t> words, Watch& watch) {
+    if (peers_.host) {
+      peers_.host->combine_bits(words, watch);
+    } else {
+      peers_.bootstrap.combine_bits(words, watch);
+    }
+  }
+
+  void combine_on_device(std::span<std::uint64_t> words, Watch& watch) {
+    device_.refuse_in_capture("exchange values between the hosts");
+    const OnDevice on(device_.index());
+    const View bytes = staging_->upload(words, stream_);
+    queue("ncclAllReduce", watch, [&](ncclComm_t handle, cudaStream_t stream) {
+      gpu::check(
+          ncclAllReduce(bytes.data, bytes.data, bytes.count, ncclUint8, ncclMax, handle, stream),
+          "ncclAllReduce");
+    });
+    staging_->download(bytes, stream_);
+    drain(watch);
+    staging_->unpack(words);
+  }
+
+  ncclUniqueId agree_on_id(Watch& watch) {
+    ncclUniqueId id{};
+    if (rank() == 0) gpu::check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    if (has_host_channel()) {
+      std::array<std::uint64_t, sizeof(id) / 8> words{};
+      std::memcpy(words.data(), &id, sizeof(id));
+      combine_on_host(words, watch);
+      std::memcpy(&id, words.data(), sizeof(id));
+    } else if (size() > 1) {
+      peers_.bootstrap.share_id(id, watch);
+    }
+    return id;
+  }
+
+  // NCCL connects ranks at the first use of an algorithm, and holds up the host meanwhile. A small
+  // and a large sum move that out of the first backward pass.
+  void warm_up(Watch& watch) {
+    constexpr std::size_t large = std::size_t{1} << 18U;
+    const Buffer memory = device_.allocate(large * sizeof(float));
+    device_.transfer(Transfer{View(memory.get(), large, DType::f32, Memory::cuda), {}}, stream_);
+    try {
+      for (const std::size_t count : {std::size_t{8}, large}) {
+        watch.restart();
+        queue("ncclAllReduce", watch, [&](ncclComm_t handle, cudaStream_t stream) {
+          gpu::check(ncclAllReduce(memory.get(), memory.get(), count, ncclFloat32, ncclSum, handle,
+                                   stream),
+                     "ncclAllReduce");
+        });
+      }
+      drain(watch);
+    } catch (...) {
+      monitor_->abort();  // freeing the memory waits for the kernels
+      throw;
+    }
+  }
+
+  Peers peers_;
+  CudaDevice device_;
+  Owned<cudaStream_t> own_stream_;
+  Stream stream_;
+  std::shared_ptr<Communicator> communicator_ = std::make_shared<Communicator>();
+  std::optional<BitStaging> staging_;
+  std::optional<Monitor> monitor_;
+  bool captured_ = false;
+};
+
+}  // namespace gradsync::detail::gpu

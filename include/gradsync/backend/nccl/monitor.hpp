@@ -1,0 +1,167 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <exception>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "gradsync/backend/nccl/communicator.hpp"
+
+namespace gradsync::detail::gpu {
+
+/// Gives queued collectives a deadline. NCCL has none, and the caller may be deep in a wait of its
+/// own, so a thread watches the stream and aborts the communicator, which ends that wait.
+class Monitor {
+ public:
+  Monitor(Communicator& communicator, int device, Stream stream, WaitOptions options)
+      : communicator_(communicator),
+        device_(device),
+        stream_(stream),
+        options_(std::move(options)) {
+    for (Mark& mark : marks_) mark.done = make_event();
+    thread_ = std::thread([this] { run(); });
+  }
+
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+
+  /// Returns once the queued work has run or has been aborted.
+  ~Monitor() {
+    {
+      const std::scoped_lock lock(mutex_);
+      closing_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  /// Starts the deadline of all that is on the stream.
+  void track(Activity activity) {
+    const std::scoped_lock lock(mutex_);
+    if (open_ == marks_.size()) {
+      const BesideCapture beside;
+      retire_finished();
+    }
+    if (open_ == 0) start_clock();
+    // If the host is this far ahead, the last mark moves on and covers several collectives.
+    if (open_ < marks_.size()) mark(open_++).activity = activity;
+    check(cudaEventRecord(mark(open_ - 1).done.get(), native(stream_)), "cudaEventRecord");
+  }
+
+  /// Whether all tracked work has run. If not, `watch` blames the oldest.
+  bool idle(Watch& watch) {
+    const BesideCapture beside;
+    const std::scoped_lock lock(mutex_);
+    const std::size_t before = open_;
+    if (!failed_) retire_finished();
+    if (open_ < before) watch.restart();
+    if (open_ > 0) watch.blame(mark(0).activity);
+    return open_ == 0;
+  }
+
+  void throw_if_failed(Watch& watch) {
+    if (!failed_.load(std::memory_order_acquire)) return;
+    const std::scoped_lock lock(mutex_);
+    if (open_ > 0) watch.blame(mark(0).activity);
+    if (failure_) std::rethrow_exception(failure_);
+    throw AbortedError("this rank gave up");
+  }
+
+  [[nodiscard]] bool failed() const noexcept { return failed_; }
+
+  /// Has the communicator aborted, without waiting for that.
+  void abort() noexcept {
+    {
+      const std::scoped_lock lock(mutex_);
+      failed_ = true;
+    }
+    wake_.notify_one();
+  }
+
+ private:
+  struct Mark {
+    Owned<cudaEvent_t> done;
+    Activity activity;
+  };
+
+  Mark& mark(std::size_t age) noexcept { return marks_[(oldest_ + age) % marks_.size()]; }
+
+  void start_clock() noexcept {
+    since_ = Clock::now();
+    warned_ = false;
+  }
+
+  // A kernel that met an error ends like one that succeeded, so the state is read after the event.
+  void retire_finished() {
+    std::size_t finished = 0;
+    while (finished < open_ && has_happened(mark(finished).done.get())) ++finished;
+    check(communicator_.state(), "a queued NCCL collective");
+    if (finished == 0) return;
+    oldest_ = (oldest_ + finished) % marks_.size();
+    open_ -= finished;
+    start_clock();
+  }
+
+  void run() noexcept {
+    (void)cudaSetDevice(device_);
+    const BesideCapture beside;
+    std::unique_lock lock(mutex_);
+    while (!failed_ && !(closing_ && open_ == 0)) {
+      wake_.wait_for(lock, std::chrono::milliseconds(closing_ ? 1 : 20));
+      try {
+        if (!failed_ && open_ > 0) inspect(lock);
+      } catch (...) {
+        failure_ = std::current_exception();
+        failed_ = true;
+      }
+    }
+    lock.unlock();
+    if (failed_) communicator_.abort();
+  }
+
+  void inspect(std::unique_lock<std::mutex>& lock) {
+    retire_finished();
+    if (open_ == 0) return;
+    const Seconds waited = Clock::now() - since_;
+    if (waited > options_.deadline) throw TimeoutError("the deadline passed");
+    if (warned_ || waited < options_.stall_warning) return;
+    warned_ = true;
+    const Activity activity = mark(0).activity;
+    const std::string warning =
+        cat("step ", activity.step, ", ", activity.what,
+            activity.bucket == Activity::no_bucket ? "" : cat(" (bucket ", activity.bucket, ")"),
+            ": the GPU is still waiting for other ranks after ", waited.count(),
+            " s. The deadline is ", options_.deadline.count(), " s.");
+    lock.unlock();
+    try {
+      Watch(options_).warn(warning);
+    } catch (...) {  // a log that fails is no reason to stop training
+    }
+    lock.lock();
+  }
+
+  Communicator& communicator_;
+  int device_;
+  Stream stream_;
+  WaitOptions options_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::array<Mark, 128> marks_;
+  std::size_t oldest_ = 0;
+  std::size_t open_ = 0;
+  Clock::time_point since_;  ///< When the oldest mark became the oldest.
+  bool warned_ = false;
+  bool closing_ = false;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+  std::thread thread_;
+};
+
+}  // namespace gradsync::detail::gpu

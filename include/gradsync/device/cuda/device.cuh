@@ -1,0 +1,255 @@
+#pragma once
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradsync/core/device.hpp"
+#include "gradsync/device/cuda/holds.hpp"
+#include "gradsync/device/cuda/measure.cuh"
+#include "gradsync/device/cuda/transfer.cuh"
+#include "gradsync/device/cuda/wire.cuh"
+
+namespace gradsync {
+
+/// Returns device memory of at least that many bytes, aligned to 64, or throws. gradsync waits for
+/// the device after it takes memory and before it drops it, so a caching allocator is safe.
+using CudaAllocator = std::function<Buffer(std::size_t bytes)>;
+
+namespace detail::gpu {
+class Connection;
+}
+class StepGraph;
+
+/// One GPU's memory and kernels. Each call makes the GPU current, and restores what was before.
+class CudaDevice final : public Device {
+ public:
+  using Device::transfer;
+
+  /// With no `index`, the calling thread's current device. With no `allocator`, `cudaMalloc`.
+  /// Throws `UsageError` for a device that does not exist, and `BackendError` if CUDA fails.
+  explicit CudaDevice(std::optional<int> index = {}, CudaAllocator allocator = {})
+      : index_(existing(index)), allocator_(std::move(allocator)) {
+    using namespace detail::gpu;
+    const OnDevice on(index_);
+    preload<TransferBody<DefaultTiling, small_table>, TransferBody<DefaultTiling, large_table>,
+            MeasureBody, SumRowsBody, QuantizeBody, DequantizeBody>();
+    ordering_ = make_event();
+    measured_ = make_event();
+    holds_.emplace();
+    measuring_.emplace();
+    scratch_ = allocate(measuring_->bytes());
+  }
+
+  ~CudaDevice() override {
+    const detail::gpu::OnDevice on(index_);
+    holds_->wait();
+  }
+
+  [[nodiscard]] int index() const noexcept { return index_; }
+  [[nodiscard]] Memory memory() const noexcept override { return Memory::cuda; }
+
+  Buffer allocate(std::size_t bytes) override {
+    using namespace detail::gpu;
+    refuse_in_capture("allocate memory. Run the same step once before capturing it");
+    const OnDevice on(index_);
+    const BesideCapture beside;
+    bytes = std::max<std::size_t>(bytes, 1);
+    if (allocator_) return adopt(callers_memory(bytes));
+    void* data = nullptr;
+    check(cudaMalloc(&data, bytes),
+          detail::cat("allocating ", bytes, " bytes on GPU ", index_).c_str());
+    return adopt({data, [](void* block) { (void)cudaFree(block); }});
+  }
+
+  void transfer(std::span<const Transfer> transfers, Stream stream, Gate gate) override {
+    if (transfers.empty()) return;
+    const Queuing queuing(*this, stream);
+    detail::gpu::launch_transfers(transfers, gate, stream);
+  }
+
+  void sum_rows(View to, ConstView rows, double scale, Stream stream) override {
+    using namespace detail::gpu;
+    if (to.count == 0) return;
+    const Queuing queuing(*this, stream);
+    SumRowsBody body{to.data, rows.data, to.count, rows.count / to.count, scale, to.dtype};
+    launch(body, divide_up(to.bytes(), std::size_t{SumRowsBody::threads} * vector_bytes), stream);
+  }
+
+  void measure(std::span<const View> views, double scale, double* squared_norm,
+               Stream stream) override {
+    using namespace detail::gpu;
+    const Queuing queuing(*this, stream);
+    // The last call may still be using the scratch, on another stream.
+    if (scratch_used_) {
+      check(cudaStreamWaitEvent(native(stream), measured_.get(), 0), "cudaStreamWaitEvent");
+    }
+    measuring_->measure(scratch_.get(), views, scale, squared_norm, stream);
+    mark_scratch(stream);
+  }
+
+  void quantize(View blocks, View values, Stream stream) override {
+    using namespace detail::gpu;
+    const Queuing queuing(*this, stream);
+    QuantizeBody body{static_cast<QuantizedBlock*>(blocks.data), static_cast<float*>(values.data),
+                      values.count / QuantizedBlock::size};
+    launch(body, divide_up(body.count, QuantizeBody::threads), stream);
+  }
+
+  void dequantize(View values, ConstView blocks, Stream stream) override {
+    using namespace detail::gpu;
+    const std::size_t count = values.count / QuantizedBlock::size;
+    if (count == 0) return;
+    const Queuing queuing(*this, stream);
+    DequantizeBody body{static_cast<float*>(values.data),
+                        static_cast<const QuantizedBlock*>(blocks.data), count,
+                        blocks.bytes() / sizeof(QuantizedBlock) / count};
+    launch(body, divide_up(values.bytes(), std::size_t{DequantizeBody::threads} * vector_bytes),
+           stream);
+  }
+
+  void order(Stream first, Stream then) override {
+    using namespace detail::gpu;
+    if (first == then) return;
+    const OnDevice on(index_);
+    // A graph cannot wait for outside work, and what preceded the capture has run.
+    if (capturing_ && !is_capturing(first)) return;
+    // One event is enough: a wait takes the record that was last when it was queued.
+    check(cudaEventRecord(ordering_.get(), native(first)), "cudaEventRecord");
+    check(cudaStreamWaitEvent(native(then), ordering_.get(), 0), "cudaStreamWaitEvent");
+  }
+
+  void hold(std::span<Owner> owners, Stream stream) override {
+    if (owners.empty()) return;
+    if (capturing_) {
+      for (Owner& owner : owners) captured_owners_.push_back(std::move(owner));
+      return;
+    }
+    const detail::gpu::OnDevice on(index_);
+    holds_->add(owners, stream);
+  }
+
+  void read(void* host, ConstView from, Stream stream) override {
+    copy_and_wait(host, from.data, from.bytes(), cudaMemcpyDeviceToHost, stream);
+  }
+
+  void write(View to, const void* host, Stream stream) override {
+    copy_and_wait(to.data, host, to.bytes(), cudaMemcpyHostToDevice, stream);
+  }
+
+  void begin_range(const char* name) noexcept override { (void)nvtxRangePushA(name); }
+  void end_range() noexcept override { (void)nvtxRangePop(); }
+
+ private:
+  friend class detail::gpu::Connection;
+  friend class StepGraph;
+
+  /// The scope of a call that queues work.
+  struct Queuing : detail::gpu::OnDevice {
+    Queuing(const CudaDevice& device, Stream stream) : OnDevice(device.index_) {
+      if (device.capturing_ && !detail::gpu::is_capturing(stream)) {
+        device.refuse_in_capture(
+            "use a stream outside the capture. Make that stream wait for the captured one first");
+      }
+    }
+  };
+
+  static int existing(std::optional<int> index) {
+    int count = 0;
+    detail::gpu::check(cudaGetDeviceCount(&count), "looking for a GPU");
+    int chosen = index.value_or(0);
+    if (!index) detail::gpu::check(cudaGetDevice(&chosen), "cudaGetDevice");
+    if (chosen < 0 || chosen >= count) {
+      throw UsageError(detail::cat("there is no GPU ", chosen, ": this process sees ", count,
+                                   ". Check CUDA_VISIBLE_DEVICES and the ranks on each host."));
+    }
+    return chosen;
+  }
+
+  Buffer callers_memory(std::size_t bytes) {
+    Buffer memory;
+    try {
+      memory = allocator_(bytes);
+    } catch (const std::exception& error) {
+      throw ResourceError(
+          detail::cat("the allocator failed for ", bytes, " bytes: ", error.what()));
+    }
+    if (!memory || !detail::gpu::is_aligned(memory.get(), 64)) {
+      throw ResourceError(
+          detail::cat("the allocator returned no memory aligned to 64 for ", bytes, " bytes."));
+    }
+    // Its last user may still be at work on it, on a stream that we do not know.
+    detail::gpu::check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+    return memory;
+  }
+
+  /// Memory that is given back only when no queued work can touch it.
+  [[nodiscard]] Buffer adopt(Buffer memory) const {
+    void* data = memory.get();
+    return {data, [index = index_, memory = std::move(memory)](void* /*data*/) mutable {
+              const detail::gpu::OnDevice on(index);
+              const detail::gpu::BesideCapture beside;
+              (void)cudaDeviceSynchronize();
+              memory.reset();
+            }};
+  }
+
+  void copy_and_wait(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind,
+                     Stream stream) {
+    using namespace detail::gpu;
+    if (bytes == 0) return;
+    refuse_in_capture("wait for the GPU. Use squared_norm and clip, which keep values there");
+    const OnDevice on(index_);
+    check(cudaMemcpyAsync(to, from, bytes, kind, native(stream)), "cudaMemcpyAsync");
+    check(cudaStreamSynchronize(native(stream)), "work on the GPU");
+  }
+
+  void mark_scratch(Stream stream) {
+    detail::gpu::check(cudaEventRecord(measured_.get(), detail::gpu::native(stream)),
+                       "cudaEventRecord");
+    scratch_used_ = true;
+  }
+
+  void release_finished() {
+    if (!capturing_) holds_->release_finished();
+  }
+
+  void refuse_in_capture(const char* what) const {
+    if (capturing_)
+      throw UsageError(detail::cat("a step that is being captured cannot ", what, "."));
+  }
+
+  /// The device must be idle.
+  void begin_capture() {
+    holds_->release_finished();
+    capturing_ = true;
+    scratch_used_ = false;
+  }
+
+  /// Returns the owners of all that the graph reads.
+  std::vector<Owner> end_capture() noexcept {
+    capturing_ = false;
+    scratch_used_ = false;
+    return std::exchange(captured_owners_, {});
+  }
+
+  int index_;
+  CudaAllocator allocator_;
+  bool capturing_ = false;
+  bool scratch_used_ = false;
+  detail::gpu::Owned<cudaEvent_t> ordering_;
+  detail::gpu::Owned<cudaEvent_t> measured_;
+  std::optional<detail::gpu::Holds> holds_;
+  std::optional<detail::gpu::MeasureScratch> measuring_;
+  std::vector<Owner> captured_owners_;
+  Buffer scratch_;
+};
+
+}  // namespace gradsync
