@@ -18,6 +18,9 @@
 #include "gradsync/unused/policies.hpp"
 
 namespace gradsync {
+namespace detail {
+struct Access;
+}  // namespace detail
 
 /// A reducer with its policies erased: take a `ReducerBase&` to accept any `Reducer`.
 ///

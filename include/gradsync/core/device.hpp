@@ -19,6 +19,11 @@ struct Transfer {
   bool add = false;
 };
 
+/// The transfer that fills `to` with zeros.
+inline Transfer zeroing(View to) noexcept {
+  return {to, ConstView(nullptr, to.count, to.dtype, to.memory)};
+}
+
 /// Makes transfers depend on a squared norm in device memory, so that the host need not read it.
 struct Gate {
   /// If set, nothing is written unless this value is finite.

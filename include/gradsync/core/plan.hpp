@@ -58,4 +58,16 @@ concept ShardingPolicy =
       { policy.shards(ParamId{}, parameter, ranks) } -> std::same_as<std::vector<Shard>>;
     };
 
+namespace detail {
+
+template <BucketingPolicy B>
+bool follows_arrivals(const B& policy) {
+  if constexpr (requires { policy.follows_arrivals(); }) {
+    return policy.follows_arrivals();
+  } else {
+    return false;
+  }
+}
+
+}  // namespace detail
 }  // namespace gradsync

@@ -37,8 +37,9 @@ using Clock = std::chrono::steady_clock;
 /// What a collective is for. It is turned into words only for a warning or an error.
 struct Activity {
   static constexpr std::size_t no_bucket = ~std::size_t{0};
+  static constexpr std::uint64_t no_step = ~std::uint64_t{0};
   const char* what = "set-up";
-  std::uint64_t step = 0;
+  std::uint64_t step = no_step;
   std::size_t bucket = no_bucket;
 };
 

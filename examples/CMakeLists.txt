@@ -1,0 +1,2 @@
+add_executable(quickstart quickstart.cpp)
+target_link_libraries(quickstart PRIVATE gradsync::gradsync)

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace gradsync::detail {
+
+/// The communication thread. It runs a step's numbered jobs in order, and then its conclusion.
+class Lane {
+ public:
+  static constexpr std::size_t conclusion = ~std::size_t{0};
+
+  /// `run` must not throw.
+  explicit Lane(std::function<void(std::size_t)> run)
+      : run_(std::move(run)), thread_([this] { serve(); }) {}
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+
+  /// Waits for the job that is running, and drops the others.
+  ~Lane() {
+    {
+      const std::scoped_lock lock(mutex_);
+      stopping_ = true;
+    }
+    work_.notify_one();
+    thread_.join();
+  }
+
+  /// Lets the jobs below `jobs` run, and if `conclude`, the conclusion after them.
+  void post(std::size_t jobs, bool conclude) {
+    {
+      const std::scoped_lock lock(mutex_);
+      posted_ = jobs;
+      concluding_ = conclude;
+    }
+    work_.notify_one();
+  }
+
+  /// Waits a short while for the conclusion. True once it has run.
+  bool concluded() {
+    std::unique_lock lock(mutex_);
+    return done_.wait_for(lock, std::chrono::milliseconds(50), [&] { return !concluding_; });
+  }
+
+ private:
+  void serve() {
+    std::unique_lock lock(mutex_);
+    for (std::size_t next = 0;;) {
+      work_.wait(lock, [&] { return stopping_ || next < posted_ || concluding_; });
+      if (stopping_) return;
+      const std::size_t job = next < posted_ ? next++ : conclusion;
+      lock.unlock();
+      run_(job);
+      lock.lock();
+      if (job == conclusion) {
+        next = posted_ = 0;
+        concluding_ = false;
+        done_.notify_one();
+      }
+    }
+  }
+
+  std::function<void(std::size_t)> run_;
+  std::mutex mutex_;
+  std::condition_variable work_;
+  std::condition_variable done_;
+  std::size_t posted_ = 0;
+  bool concluding_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace gradsync::detail

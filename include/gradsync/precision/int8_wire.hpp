@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "gradsync/core/wire.hpp"
+
+namespace gradsync::wire {
+
+/// 8.5 bits an element: blocks of 64 codes with an fp32 scale. What rounding loses, on the way out
+/// and on the way back, is added to the next step (error feedback), so that it does not build up.
+class Int8 {
+ public:
+  static constexpr WireTraits traits() noexcept {
+    return {.name = "int8",
+            .shardable = true,
+            .needs_slices = true,
+            .error_feedback = true,
+            .alignment = QuantizedBlock::size};
+  }
+
+  static std::size_t scratch_bytes(const BucketShape& shape) noexcept {
+    const std::size_t slice = shape.longest_slice();
+    return ((shape.count + slice) * sizeof(float)) + encoded(shape.count) +
+           (encoded(slice) * static_cast<std::size_t>(shape.ranks()));
+  }
+
+  void reduce(Exchange& exchange) {
+    const BucketShape& shape = exchange.shape();
+    const auto ranks = static_cast<std::size_t>(shape.ranks());
+    Device& device = exchange.device();
+    const Stream stream = exchange.stream();
+    byte_bounds_.resize(shape.bounds.size());
+    for (std::size_t r = 0; r <= ranks; ++r) byte_bounds_[r] = encoded(shape.bounds[r]);
+
+    const View values = exchange.scratch(shape.count, DType::f32);
+    const View blocks = exchange.scratch(encoded(shape.count), DType::u8);
+    const View my_values = detail::slice_of(values, shape.bounds, exchange.rank());
+    const View my_blocks = detail::slice_of(blocks, byte_bounds_, exchange.rank());
+    const View rows = exchange.scratch(encoded(shape.longest_slice()) * ranks, DType::u8)
+                          .slice(0, my_blocks.count * ranks);
+
+    exchange.gather(values, exchange.local_scale() * exchange.common_scale());
+    exchange.add_residual(values);
+    device.quantize(blocks, values, stream);
+    exchange.all_to_all(blocks, byte_bounds_, rows);
+    if (shape.sharded) {
+      exchange.keep_residual(values);
+      device.dequantize(my_values, rows, stream);
+    } else {
+      const View sum = exchange.scratch(shape.longest_slice(), DType::f32);
+      device.dequantize(sum, rows, stream);
+      device.quantize(my_blocks, sum, stream);
+      // The ranks' residuals are summed, so the owner can carry the second rounding in its own.
+      device.transfer({my_values, sum, 1, true}, stream);
+      exchange.keep_residual(values);
+      exchange.all_gather(blocks, byte_bounds_);
+      device.dequantize(values, blocks, stream);
+    }
+    exchange.scatter(values);
+  }
+
+ private:
+  static constexpr std::size_t encoded(std::size_t count) noexcept {
+    return count / QuantizedBlock::size * sizeof(QuantizedBlock);
+  }
+
+  std::vector<std::size_t> byte_bounds_;
+};
+
+static_assert(Wire<Int8>);
+
+}  // namespace gradsync::wire
