@@ -133,11 +133,11 @@ class Monitor {
     if (warned_ || waited < options_.stall_warning) return;
     warned_ = true;
     const Activity activity = mark(0).activity;
-    const std::string warning =
-        cat("step ", activity.step, ", ", activity.what,
-            activity.bucket == Activity::no_bucket ? "" : cat(" (bucket ", activity.bucket, ")"),
-            ": the GPU is still waiting for other ranks after ", waited.count(),
-            " s. The deadline is ", options_.deadline.count(), " s.");
+    const std::string warning = cat(
+        activity.step == Activity::no_step ? "" : cat("step ", activity.step, ", "),
+        activity.bucket == Activity::no_bucket ? activity.what : cat("bucket ", activity.bucket),
+        ": the GPU is still waiting for other ranks after ", waited.count(), " s. The deadline is ",
+        options_.deadline.count(), " s.");
     lock.unlock();
     try {
       Watch(options_).warn(warning);

@@ -26,10 +26,12 @@ void launch(Body& body, std::size_t blocks, Stream stream) {
 /// CUDA loads a kernel at its first launch, and may then wait for a collective that is running.
 template <class... Bodies>
 void preload() {
-  cudaFuncAttributes attributes{};
-  (check(cudaFuncGetAttributes(&attributes, &kernel<Bodies>),
-         "loading gradsync's kernels (are they compiled for this GPU?)"),
-   ...);
+  const auto load = [](auto* entry) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(entry)),
+          "loading gradsync's kernels (are they compiled for this GPU?)");
+  };
+  (load(static_cast<void (*)(Bodies)>(&kernel<Bodies>)), ...);
 }
 
 __host__ __device__ constexpr std::size_t divide_up(std::size_t count, std::size_t by) {

@@ -1,0 +1,41 @@
+#pragma once
+
+// The vendor's header, plus what nvcc would add: thread indices, memory intrinsics and launches.
+
+#include_next <cuda_runtime.h>
+
+#include <cstring>
+
+#include "sim/kernel.hpp"
+
+#define GRADSYNC_SIMULATED 1
+#define __launch_bounds__(...)
+
+// One kernel runs at a time.
+inline uint3 blockIdx;
+inline uint3 threadIdx;
+
+template <class T>
+T __ldca(const T* address) {
+  T value;
+  std::memcpy(&value, sim::touch(address, sizeof(T), sizeof(T), false), sizeof(T));
+  return value;
+}
+
+template <class T>
+void __stwb(T* address, T value) {
+  std::memcpy(sim::touch(address, sizeof(T), sizeof(T), true), &value, sizeof(T));
+}
+
+// More specialised than the vendor's template, so it learns the argument's type and can copy it.
+template <class Argument>
+cudaError_t cudaLaunchKernel(void (*entry)(Argument), dim3 grid, dim3 block, void** arguments,
+                             size_t /*shared*/, cudaStream_t stream) {
+  if (grid.x == 0 || block.x == 0 || block.x > 1024) return cudaErrorInvalidConfiguration;
+  const sim::Inside inside;
+  return sim::launch(stream, [=, argument = *static_cast<Argument*>(arguments[0])] {
+    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+      for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x) entry(argument);
+    }
+  });
+}

@@ -1,0 +1,327 @@
+// NCCL's communicators, groups and failures. A group is one operation on its stream, and involves
+// every rank.
+
+#include <nccl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <optional>
+
+#include "sim/collectives.hpp"
+#include "sim/world.hpp"
+
+using sim::Call;
+using sim::Kind;
+
+struct ncclComm {
+  std::string name;
+  int rank = 0;
+  int size = 0;
+  int device = sim::current_device;
+  bool blocking = true;
+  bool freed = false;
+  bool aborted = false;
+  ncclResult_t error = ncclSuccess;
+  std::uint64_t launched = 0;
+  std::uint64_t completed = 0;
+  int children = 0;
+  std::function<bool()>
+      pending{};  ///< A call that returned `ncclInProgress`; true once it is done.
+  std::map<const void*, std::size_t> registered{};
+
+  [[nodiscard]] std::string letter(std::uint64_t number, int from) const {
+    return name + "-" + std::to_string(number) + "-" + std::to_string(from);
+  }
+};
+
+namespace {
+
+struct Network {
+  sim::Mailbox mailbox;
+  std::deque<ncclComm> communicators;
+  std::array<std::string, sim::devices> last_launch;
+  std::array<std::optional<bool>, sim::devices> break_hangs;
+};
+
+Network& network() {
+  auto& slot = sim::world().network;
+  if (!slot) slot = std::make_shared<Network>();
+  return *static_cast<Network*>(slot.get());
+}
+
+bool all_have_posted(const ncclComm& comm, std::uint64_t number) {
+  for (int rank = 0; rank < comm.size; ++rank) {
+    if (!network().mailbox.has(comm.letter(number, rank))) return false;
+  }
+  return true;
+}
+
+bool usable(ncclComm_t comm) {
+  if (comm->freed) sim::fault("a communicator is used after it was destroyed or aborted");
+  if (comm->pending) sim::fault("a communicator is used while a call is in progress");
+  return !comm->freed && !comm->pending;
+}
+
+ncclResult_t complete(ncclComm_t comm, std::function<bool()> done) {
+  if (comm->blocking) {
+    sim::world().wait_until(done);
+    return ncclSuccess;
+  }
+  comm->pending = std::move(done);
+  return ncclInProgress;
+}
+
+ncclComm_t join(std::string name, int rank, int size, bool blocking) {
+  ncclComm& comm = network().communicators.emplace_back(std::move(name), rank, size);
+  comm.blocking = blocking;
+  ++sim::world().handles;
+  network().last_launch[static_cast<std::size_t>(comm.device)].clear();
+  network().mailbox.post(comm.letter(0, rank), {});
+  return &comm;
+}
+
+sim::Work start(ncclComm_t comm, const sim::Group& group) {
+  const auto device = static_cast<std::size_t>(comm->device);
+  const std::uint64_t number = ++comm->launched;
+  const std::string predecessor =
+      std::exchange(network().last_launch[device], comm->letter(number, 0));
+  return [=, posted = false, hangs = true]() mutable {
+    sim::Mailbox& mailbox = network().mailbox;
+    if (comm->completed + 1 < number) return false;
+    if (const auto broken = std::exchange(network().break_hangs[device], std::nullopt)) {
+      comm->error = ncclRemoteError;
+      hangs = *broken;
+    }
+    if (comm->aborted || !hangs) {
+      group.leave_rubbish();
+    } else {
+      if (comm->error != ncclSuccess) return false;
+      if (!std::exchange(posted, true)) {
+        mailbox.post(comm->letter(number, comm->rank), group.send(predecessor));
+      }
+      if (!all_have_posted(*comm, number)) return false;
+      std::vector<std::shared_ptr<const sim::Letter>> letters;
+      letters.reserve(static_cast<std::size_t>(comm->size));
+      for (int rank = 0; rank < comm->size; ++rank) {
+        letters.push_back(mailbox.read(comm->letter(number, rank)));
+      }
+      group.receive(letters);
+      mailbox.discard(comm->letter(number - 1, comm->rank));  // every rank is past it
+    }
+    comm->completed = number;
+    return true;
+  };
+}
+
+struct OpenGroup {
+  int depth = 0;
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<sim::NcclCall> calls;
+};
+thread_local OpenGroup open_group;
+
+ncclResult_t flush() {
+  const OpenGroup closed = std::exchange(open_group, {});
+  ncclComm_t comm = closed.comm;
+  if (closed.calls.empty()) return ncclSuccess;
+  if (!usable(comm)) return ncclInvalidUsage;
+  if (comm->error != ncclSuccess) return comm->error;
+  const sim::Group group{comm->rank, comm->size, closed.calls};
+  group.check_addresses();
+  sim::Counts& counts = sim::world().counts[static_cast<std::size_t>(comm->device)];
+  ++counts.collectives;
+  for (const sim::NcclCall& call : group.calls) {
+    auto block = comm->registered.upper_bound(call.to);
+    if (block == comm->registered.begin()) continue;
+    --block;
+    counts.registered += call.to < static_cast<const char*>(block->first) + block->second ? 1 : 0;
+  }
+  const auto enqueue = [=] {
+    sim::world().enqueue(closed.stream, "a collective", [=] { return start(comm, group); });
+    return true;
+  };
+  if (comm->blocking || !sim::world().config.in_progress) {
+    enqueue();
+    return ncclSuccess;
+  }
+  return complete(comm, [=, polls = 0]() mutable { return ++polls == 3 && enqueue(); });
+}
+
+ncclResult_t add(ncclComm_t comm, cudaStream_t stream, const sim::NcclCall& nccl_call) {
+  const Call call;
+  stream = call->stream(stream);
+  if (stream->device != comm->device || nccl_call.peer < 0 || nccl_call.peer >= comm->size) {
+    return ncclInvalidArgument;
+  }
+  if (open_group.comm != nullptr && (open_group.comm != comm || open_group.stream != stream)) {
+    sim::fault("groups over several communicators or streams are not simulated");
+  }
+  open_group.comm = comm;
+  open_group.stream = stream;
+  if (nccl_call.count > 0) open_group.calls.push_back(nccl_call);
+  return open_group.depth == 0 ? flush() : ncclSuccess;
+}
+
+ncclResult_t release(ncclComm_t comm) {
+  if (comm->freed) sim::fault("a communicator is freed twice");
+  comm->freed = true;
+  comm->pending = nullptr;
+  --sim::world().handles;
+  return ncclSuccess;
+}
+
+}  // namespace
+
+void sim::break_link(int device, bool hangs) {
+  const Call call;
+  network().break_hangs[static_cast<std::size_t>(device)] = hangs;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "remote error" : "an error of the simulated NCCL";
+}
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  const Call call;
+  static int made = 0;
+  *id = {};
+  (void)std::snprintf(id->internal, sizeof(id->internal), "%d.%d", getpid(), ++made);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  const Call call;
+  for (const ncclComm& other : network().communicators) {
+    if (other.name == id.internal && other.device == sim::current_device) return ncclInvalidUsage;
+  }
+  ncclComm_t comm = *result =
+      join(id.internal, rank, size, config == nullptr || config->blocking != 0);
+  return complete(comm, [comm] { return all_have_posted(*comm, 0); });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* result, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(result, size, id, rank, nullptr);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* result,
+                           ncclConfig_t* config) {
+  const Call call;
+  if (!usable(parent) || color != 0 || key != parent->rank) return ncclInvalidUsage;
+  *result = nullptr;
+  ncclComm_t child = join(parent->name + "." + std::to_string(++parent->children), parent->rank,
+                          parent->size, config->blocking != 0);
+  return complete(parent, [=] {
+    if (all_have_posted(*child, 0)) *result = child;
+    return *result != nullptr;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const Call call;
+  if (comm->freed) sim::fault("a communicator is polled after it was destroyed or aborted");
+  if (comm->pending && comm->pending()) comm->pending = nullptr;
+  *state = comm->pending ? ncclInProgress : comm->error;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  const Call call;
+  if (!usable(comm)) return ncclInvalidUsage;
+  return complete(comm, [comm] { return comm->completed == comm->launched; });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const Call call;
+  if (comm->completed < comm->launched) sim::fault("a communicator is destroyed in mid-collective");
+  return release(comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const Call call;
+  comm->aborted = true;
+  return release(comm);
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  *count = comm->size;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  *rank = comm->rank;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  *device = comm->device;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclMemAlloc(void** address, size_t bytes) {
+  return cudaMalloc(address, bytes) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclMemFree(void* address) {
+  return cudaFree(address) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* address, size_t bytes, void** handle) {
+  const Call call;
+  if (!usable(comm)) return ncclInvalidUsage;
+  comm->registered[address] = bytes;
+  *handle = address;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
+  const Call call;
+  return usable(comm) && comm->registered.erase(handle) == 1 ? ncclSuccess : ncclInvalidUsage;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++open_group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const Call call;
+  return --open_group.depth == 0 ? flush() : ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return add(comm, stream, {Kind::all_reduce, from, to, count, type, op});
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return add(comm, stream, {Kind::reduce, from, to, count, type, op, root});
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return add(comm, stream, {Kind::reduce_scatter, from, to, count, type, op});
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return add(comm, stream, {Kind::all_gather, from, to, count, type});
+}
+
+ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return add(comm, stream, {Kind::broadcast, from, to, count, type, ncclSum, root});
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add(comm, stream, {Kind::send, from, nullptr, count, type, ncclSum, peer});
+}
+
+ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add(comm, stream, {Kind::receive, nullptr, to, count, type, ncclSum, peer});
+}

@@ -1,0 +1,289 @@
+// The CUDA runtime's devices, memory, streams and events.
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "sim/world.hpp"
+
+using sim::Call;
+
+struct CUevent_st {
+  int device = sim::current_device;
+  sim::Mark mark;
+  std::chrono::steady_clock::time_point recorded;
+  // If it was last recorded in a capture:
+  cudaGraph_t capture = nullptr;
+  std::size_t nodes = 0;
+  std::set<std::size_t> after;
+};
+
+namespace {
+
+sim::Counts& own_counts() {
+  return sim::world().counts[static_cast<std::size_t>(sim::current_device)];
+}
+
+cudaError_t misuse_of_capture(cudaGraph_t graph, const char* what) {
+  if (graph != nullptr) graph->spoiled = true;
+  sim::fault(what);
+  return cudaErrorStreamCaptureUnsupported;
+}
+
+cudaError_t queue_once(cudaStream_t stream, const char* name, std::function<void()> action) {
+  const sim::Work work = [action = std::move(action)] {
+    action();
+    return true;
+  };
+  return sim::world().enqueue(sim::world().stream(stream), name,
+                              [work] { return sim::Work(work); });
+}
+
+cudaError_t wait_for_stream(cudaStream_t stream) {
+  stream = sim::world().stream(stream);
+  if (stream->capture != nullptr) {
+    return misuse_of_capture(stream->capture, "the host waits for a stream that is being captured");
+  }
+  ++own_counts().syncs;
+  sim::world().synchronize({stream, stream->clock});
+  return cudaSuccess;
+}
+
+thread_local std::vector<std::string> open_ranges;
+
+}  // namespace
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "an error of the simulated runtime";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = sim::devices;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = sim::current_device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= sim::devices) return cudaErrorInvalidDevice;
+  sim::current_device = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  const Call call;
+  ++own_counts().syncs;
+  call->synchronize_device();
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* /*entry*/) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** address, size_t bytes) {
+  const Call call;
+  if (call->forbidden_by_capture("cudaMalloc")) return cudaErrorStreamCaptureUnsupported;
+  if (bytes > call->config.largest_allocation) return cudaErrorMemoryAllocation;
+  ++own_counts().allocations;
+  *address = call->memory.allocate(bytes, sim::current_device);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* address) {
+  const Call call;
+  if (call->forbidden_by_capture("cudaFree")) return cudaErrorStreamCaptureUnsupported;
+  ++own_counts().syncs;
+  call->synchronize_device();
+  if (address != nullptr) call->memory.free(address);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream) {
+  const Call call;
+  *address = call->memory.allocate(bytes, call->stream(stream)->device);
+  return cudaSuccess;
+}
+
+// Like a caching allocator, it waits for no other stream.
+cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
+  const Call call;
+  return queue_once(stream, "a free", [address, seen = call->seen, on = call->stream(stream)] {
+    sim::Actor actor = on->queue.front().actor;
+    actor.clock.join(seen);
+    sim::world().memory.begin(actor);
+    sim::world().memory.free(address);
+    sim::world().memory.end();
+  });
+}
+
+cudaError_t cudaMallocHost(void** address, size_t bytes) {
+  const Call call;
+  ++own_counts().allocations;
+  *address = std::malloc(bytes);
+  call->pinned.insert(*address);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* address) {
+  const Call call;
+  call->synchronize_device();
+  call->pinned.erase(address);
+  std::free(address);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
+  const Call call;
+  if (bytes == 0) return cudaSuccess;
+  return queue_once(stream, "a memset",
+                    [=] { std::memset(sim::touch(address, bytes, 1, true), value, bytes); });
+}
+
+// Pageable memory is read at the call, and a copy into it blocks. Pinned memory is not and does
+// not.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  const Call call;
+  if (bytes == 0) return cudaSuccess;
+  const bool to_device = call->memory.holds(to);
+  const bool from_device = call->memory.holds(from);
+  std::string staged;
+  if (!from_device && !call->pinned.contains(from)) {
+    staged.assign(static_cast<const char*>(from), bytes);
+  }
+  const cudaError_t status = queue_once(stream, "a memcpy", [=, staged = std::move(staged)] {
+    const void* source = staged.empty() ? from : staged.data();
+    if (from_device) source = sim::touch(from, bytes, 1, false);
+    std::memmove(to_device ? sim::touch(to, bytes, 1, true) : to, source, bytes);
+  });
+  return status != cudaSuccess || to_device || call->pinned.contains(to) ? status
+                                                                         : wait_for_stream(stream);
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  const cudaError_t status = cudaMemcpyAsync(to, from, bytes, kind, nullptr);
+  return status == cudaSuccess ? cudaStreamSynchronize(nullptr) : status;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  const Call call;
+  ++own_counts().allocations;
+  ++call->handles;
+  *stream = call->make_stream(sim::current_device);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const Call call;
+  call->stream(stream)->destroyed = true;
+  --call->handles;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const Call call;
+  return wait_for_stream(stream);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  const Call call;
+  ++own_counts().allocations;
+  ++call->handles;
+  *event = new CUevent_st();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  --Call()->handles;
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const Call call;
+  stream = call->stream(stream);
+  if (stream->device != event->device) return cudaErrorInvalidResourceHandle;
+  event->mark = {stream, stream->clock};
+  event->recorded = std::chrono::steady_clock::now();
+  event->capture = stream->capture;
+  event->nodes = stream->capture != nullptr ? stream->capture->nodes.size() : 0;
+  event->after = stream->after;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const Call call;
+  cudaStream_t then = call->stream(stream);
+  cudaStream_t first = event->mark.stream;
+  if (first == nullptr || (call->config.drop_wait && call->config.drop_wait(first, then))) {
+    return cudaSuccess;
+  }
+  if (event->capture == nullptr && then->capture == nullptr) {
+    call->wait(then, event->mark);
+    return cudaSuccess;
+  }
+  if (event->capture == nullptr || first->capture != event->capture ||
+      (then->capture != nullptr && then->capture != event->capture) || stream == nullptr) {
+    return misuse_of_capture(then->capture, "a wait crosses the border of a capture");
+  }
+  then->capture = event->capture;
+  then->after.insert(event->after.begin(), event->after.end());
+  then->capture->nodes.push_back({then, "", {}, first, event->nodes});
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const Call call;
+  if (event->capture != nullptr) return misuse_of_capture(nullptr, "a captured event is queried");
+  if (call->forbidden_by_capture("cudaEventQuery")) return cudaErrorStreamCaptureUnsupported;
+  if (call->config.drop_queries) return cudaSuccess;
+  call->tick();
+  if (std::chrono::steady_clock::now() - event->recorded > std::chrono::milliseconds(2)) {
+    call->push_towards(event->mark);
+  }
+  if (!sim::World::reached(event->mark)) return cudaErrorNotReady;
+  call->seen.join(event->mark.clock);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const Call call;
+  if (event->capture != nullptr) return misuse_of_capture(nullptr, "a captured event is awaited");
+  ++own_counts().syncs;
+  call->synchronize(sim::Mark(event->mark));
+  return cudaSuccess;
+}
+
+int nvtxRangePushA(const char* name) {
+  const sim::Inside inside;
+  open_ranges.emplace_back(name);
+  return 0;
+}
+
+int nvtxRangePop() {
+  const Call call;
+  if (open_ranges.empty()) {
+    sim::fault("an NVTX range is closed that is not open");
+    return -1;
+  }
+  if (call->ranges.size() < 1000) call->ranges.push_back(open_ranges.back());
+  open_ranges.pop_back();
+  return 0;
+}

@@ -1,0 +1,10 @@
+# Link gradsync_sim in place of gradsync::nccl to build CUDA code with the host compiler.
+set(sim ${CMAKE_CURRENT_LIST_DIR})
+add_library(gradsync_sim STATIC
+  ${sim}/collectives.cpp ${sim}/graph.cpp ${sim}/memory.cpp ${sim}/nccl.cpp ${sim}/runtime.cpp
+  ${sim}/world.cpp)
+set_target_properties(gradsync_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(gradsync_sim PRIVATE -O1)
+target_include_directories(gradsync_sim PUBLIC ${sim}/include ${sim}/..)
+target_include_directories(gradsync_sim SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_link_libraries(gradsync_sim PUBLIC gradsync::gradsync)

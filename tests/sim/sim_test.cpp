@@ -1,0 +1,120 @@
+// The simulator must catch what it claims to, or the tests on it prove nothing.
+
+#include <cmath>
+
+#include "support/gpu.hpp"
+
+namespace gpu {
+namespace {
+
+void check_fault(const std::string& words, const std::function<void()>& body) {
+  for (const auto schedule : {sim::Schedule::lazy, sim::Schedule::eager, sim::Schedule::random}) {
+    const auto faults = sim::run({schedule}, body);
+    const std::string first = faults.empty() ? "no fault" : faults[0];
+    CHECK_MESSAGE(first.find(words) != std::string::npos, words, ": ", first);
+  }
+}
+
+// Calls `body(rank, communicator, data)` on each rank of a bare communicator.
+void with_bare_nccl(int ranks, const std::function<void(int, ncclComm_t, float*)>& body) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  run_threads(ranks, [&](const backend::Threads& end) {
+    ok(cudaSetDevice(end.rank()));
+    ncclComm_t communicator = nullptr;
+    ncclCommInitRank(&communicator, ranks, id, end.rank());
+    const Tensor data(Values(64, 1), DType::f32);
+    body(end.rank(), communicator, static_cast<float*>(data.view.data));
+    finish();
+    ncclCommDestroy(communicator);
+  });
+}
+
+TEST_CASE("the simulator reports unordered accesses to the same bytes, on every schedule") {
+  const auto write_then_read = [](std::size_t read_from) {
+    CudaDevice device;
+    const Queue writer;
+    const Queue reader;
+    const Tensor data(Values(64, 0), DType::f32);
+    device.transfer(Transfer{data.view.slice(0, 9), {}}, writer);
+    device.transfer(Transfer{data.view.slice(32, 9), data.view.slice(read_from, 9)}, reader);
+  };
+  check_fault("race", [&] { write_then_read(8); });
+  on_each_schedule([&] { write_then_read(9); });
+}
+
+TEST_CASE("the simulator reports bad addresses, early frees and leaks, and poisons new memory") {
+  check_fault("out of bounds", [] {
+    const Tensor data(4, DType::f32);
+    CudaDevice().transfer(Transfer{data.view.slice(1, 4), {}}, {});
+  });
+  check_fault("another device", [] {
+    const Tensor data(4, DType::f32);
+    CudaDevice(1).transfer(Transfer{data.view, {}}, {});
+  });
+  check_fault("leaked", [] {
+    void* data = nullptr;
+    ok(cudaMalloc(&data, 1));
+  });
+  for (const auto schedule : {sim::Schedule::lazy, sim::Schedule::eager}) {
+    CHECK_FALSE(sim::run({schedule}, [] {
+                  const Queue producer;
+                  const Queue reader;
+                  CudaDevice device;
+                  const Tensor to(4, DType::f32);
+                  const Temporary from(4, DType::f32, 1, producer);
+                  device.order(producer, reader);
+                  device.transfer(Transfer{to.view, from.view}, reader);
+                }).empty());
+  }
+  once([] {
+    for (const DType dtype : floating) CHECK(std::isnan(values_of(Tensor(1, dtype).view)[0]));
+  });
+}
+
+TEST_CASE("the simulated NCCL reports ranks that disagree, wrong offsets and dependent groups") {
+  const auto check_call = [](const std::string& words, auto call) {
+    check_fault(words, [&] { with_bare_nccl(2, call); });
+  };
+  check_call("disagree", [](int rank, ncclComm_t comm, float* data) {
+    ncclAllReduce(data, data, 4 + rank, ncclFloat32, ncclSum, comm, nullptr);
+  });
+  check_call("disagree", [](int rank, ncclComm_t comm, float* data) {
+    ncclAllReduce(data, data, 4, rank == 0 ? ncclFloat16 : ncclBfloat16, ncclSum, comm, nullptr);
+  });
+  check_call("disagree", [](int rank, ncclComm_t comm, float* data) {
+    for (int i = 0; i < 2; ++i) {
+      if (i == rank) ncclAllReduce(data, data, 4, ncclFloat32, ncclSum, comm, nullptr);
+      if (i != rank) ncclBroadcast(data, data, 4, ncclFloat32, 0, comm, nullptr);
+    }
+  });
+  check_call("no matching", [](int rank, ncclComm_t comm, float* data) {
+    if (rank == 0) ncclSend(data, 4, ncclFloat32, 1, comm, nullptr);
+    if (rank == 1) ncclRecv(data, 5, ncclFloat32, 0, comm, nullptr);
+  });
+  check_call("wrong offset", [](int /*rank*/, ncclComm_t comm, float* data) {
+    ncclReduceScatter(data, data, 4, ncclFloat32, ncclSum, comm, nullptr);
+  });
+  check_call("depends on another", [](int rank, ncclComm_t comm, float* data) {
+    float* own = data + (4L * rank);
+    ncclGroupStart();
+    ncclReduceScatter(data, own, 4, ncclFloat32, ncclSum, comm, nullptr);
+    ncclAllGather(own, data, 4, ncclFloat32, comm, nullptr);
+    ncclGroupEnd();
+  });
+}
+
+TEST_CASE("the simulated NCCL rounds after every hop") {
+  once([] {
+    with_bare_nccl(3, [](int rank, ncclComm_t comm, float* data) {
+      // 256 + 1 rounds back to 256 in bf16, while 1 + 1 + 256 is exact.
+      const View view(data, 3, DType::bf16, Memory::cuda);
+      fill(view, rank == 0 ? 256 : 1);
+      ncclAllReduce(data, data, 3, ncclBfloat16, ncclSum, comm, nullptr);
+      CHECK((values_of(view) == Values{256, 258, 256}));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace gpu
