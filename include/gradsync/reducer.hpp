@@ -159,7 +159,8 @@ class ReducerBase {
   /// The same, squared, as one fp64 in device memory, with no wait. It is finite if all elements
   /// are.
   ConstView squared_norm(Stream stream = {}) { return step_->squared_norm(stream); }
-  /// Scales the gradients down to `max_norm` if their norm is finite and larger, with no wait.
+  /// Once a step: scales the gradients down to `max_norm` if their norm is finite and larger. It
+  /// does not wait for the device.
   void clip(double max_norm, Stream stream = {}) { step_->clip(max_norm, stream); }
 
   /// Waits until the device has completed the last step, and throws if it failed.
@@ -228,6 +229,7 @@ namespace detail {
 /// The way in for gradsync's own companions of a reducer.
 struct Access {
   static Step& step(ReducerBase& reducer) noexcept { return *reducer.step_; }
+  static std::shared_ptr<Step> share(ReducerBase& reducer) noexcept { return reducer.step_; }
 };
 
 }  // namespace detail

@@ -19,11 +19,12 @@ class Slot {
   Slot(Slot&& other) noexcept
       : step_(std::move(other.step_)),
         lease_(std::move(other.lease_)),
-        exceptions_(other.exceptions_) {}
+        exceptions_(other.exceptions_),
+        committed_(other.committed_) {}
   Slot& operator=(Slot&&) = delete;
 
   ~Slot() {
-    if (const auto step = step_.lock()) {
+    if (const auto step = step_.lock(); step && !committed_) {
       step->drop(lease_, std::uncaught_exceptions() > exceptions_);
     }
   }
@@ -38,12 +39,10 @@ class Slot {
   /// Says that the write is complete, or queued on the slot's stream. Throws `UsageError` if the
   /// slot was committed before, or its step or reducer is gone.
   void commit() {
-    const auto step = std::exchange(step_, {}).lock();
-    if (!step) {
-      throw UsageError(detail::cat("the slot of parameter ", lease_.id,
-                                   " was committed before, or its reducer is gone."));
-    }
-    step->commit(lease_);
+    const auto step = step_.lock();
+    if (!step)
+      throw UsageError(detail::cat("parameter ", lease_.id, " has a slot but no reducer."));
+    step->commit(lease_, std::exchange(committed_, true));
   }
 
  private:
@@ -55,6 +54,7 @@ class Slot {
   std::weak_ptr<detail::Step> step_;
   detail::Lease lease_;
   int exceptions_ = std::uncaught_exceptions();
+  bool committed_ = false;
 };
 
 }  // namespace gradsync

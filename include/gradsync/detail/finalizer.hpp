@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "gradsync/core/report.hpp"
@@ -25,22 +26,22 @@ class Finalizer {
   /// `used` has the parameters whose residuals wait for the verdict.
   void finish(double factor, bool measure, Bits used) {
     state_ = State::unmeasured;
+    clipped_ = false;
     if (measure || schedule_.residuals()) {
       measure_scaled(factor);
     } else if (factor != 1) {
       scale(factor, {});
     }
-    await_verdict(used);
-  }
-
-  void await_verdict(Bits used) {
     if (!schedule_.residuals()) return;
     undecided_.reserve(model_.size());
     used.list(undecided_);
   }
 
   /// Ends a step that left no gradients.
-  void drop(bool abandoned) noexcept { state_ = abandoned ? State::void_step : State::unmeasured; }
+  void drop(bool abandoned) noexcept {
+    state_ = abandoned ? State::void_step : State::unmeasured;
+    clipped_ = false;
+  }
 
   /// Accepts the last step's residuals if its norm is finite. It is put off until they are needed,
   /// since a group of reducers may still change the verdict.
@@ -57,6 +58,8 @@ class Finalizer {
   [[nodiscard]] bool measured() const noexcept { return state_ >= State::measured; }
   /// Whether the norm is that of a group of reducers.
   [[nodiscard]] bool shared() const noexcept { return state_ == State::shared; }
+  /// For gradients that the replay of a captured step has written.
+  void assume_measured(bool yes) noexcept { state_ = yes ? State::measured : State::unmeasured; }
   void mark_shared() noexcept { state_ = State::shared; }
 
   /// Collective if the model is sharded and the norm has not been measured.
@@ -80,6 +83,8 @@ class Finalizer {
   }
 
   void clip(double max_norm) {
+    // The norm stays that of the unclipped gradients, so a second call would shrink them again.
+    if (std::exchange(clipped_, true)) throw UsageError("clip was called twice after one step.");
     (void)squared_norm();
     scale(1, {cell(), max_norm});
   }
@@ -127,6 +132,7 @@ class Finalizer {
   const Intake& intake_;
   Buffer cell_;
   State state_ = State::unmeasured;
+  bool clipped_ = false;
   std::vector<View> views_;
   std::vector<Transfer> transfers_;
   std::vector<ParamId> undecided_;

@@ -62,8 +62,9 @@ class Step : public BetweenSteps {
     return lease;
   }
 
-  void commit(const Lease& lease) {
+  void commit(const Lease& lease, bool again) {
     const Lock lock = enter(lease.id, "commit", Phase::finishing);
+    if (again) misuse(lease.id, "has a slot that was committed before.");
     if (!is_current(lease)) misuse(lease.id, "has a slot that was opened in an abandoned step.");
     arrive(lease);
   }

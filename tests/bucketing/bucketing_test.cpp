@@ -1,0 +1,157 @@
+#include <cmath>
+#include <numeric>
+
+#include "support/small_model.hpp"
+
+using namespace support;
+
+namespace {
+
+std::vector<Ids> ids_of(const Plan& plan) {
+  std::vector<Ids> result;
+  for (const Bucket& bucket : plan) {
+    result.emplace_back();
+    for (const Piece& piece : bucket) result.back().push_back(piece.id);
+  }
+  return result;
+}
+
+}  // namespace
+
+TEST_CASE("by size: a small first bucket, full ones, and then shrinking ones") {
+  const Reducer reducer(letters(25), Threads(), {}, bucketing::BySize{8 * 64, 64});
+  std::vector<std::size_t> lengths;
+  for (const Bucket& bucket : reducer.plan()) lengths.push_back(bucket.size());
+  CHECK(lengths == std::vector<std::size_t>{1, 8, 8, 4, 2, 1, 1});
+  CHECK(reducer.plan()[0][0].id == 24);
+}
+
+TEST_CASE("by size: a tensor far above the cap is split, and dtypes do not share a bucket") {
+  std::vector<Parameter> model = letters(4);
+  model[1].shape = {600};
+  model[2].dtype = DType::bf16;
+  const Reducer reducer(model, Threads(), {}, bucketing::BySize{1024, 1024});
+  CHECK(reducer.plan() == Plan{{{3, 0, 16}},
+                               {{2, 0, 16}},
+                               {{1, 0, 256}},
+                               {{1, 256, 256}},
+                               {{1, 512, 88}},
+                               {{0, 0, 16}}});
+}
+
+TEST_CASE("by arrival: all ranks take rank 0's order, and again when it has drifted") {
+  run_threads(2, [](Threads end) {
+    Reducer reducer(letters(4), std::move(end), {}, bucketing::ByArrival{64, 64});
+    const auto step = [&](const Ids& order) {
+      reducer.clear();
+      for (const ParamId id : reducer.rank() == 0 ? order : Ids{3, 1, 2, 0})
+        give(reducer, id, 1.0 + static_cast<double>(id));
+      return reducer.finish().replanned;
+    };
+    CHECK(step({1, 3, 0, 2}));
+    CHECK(ids_of(reducer.plan()) == std::vector<Ids>{{1}, {3}, {0}, {2}});
+    const void* address = reducer.gradient(2).data;
+    CHECK_FALSE(step({1, 3, 0, 2}));
+    CHECK_FALSE(step({2, 0, 3, 1}));
+    CHECK_FALSE(step({2, 0, 3, 1}));
+    CHECK(step({2, 0, 3, 1}));
+    CHECK(ids_of(reducer.plan()) == std::vector<Ids>{{2}, {0}, {3}, {1}});
+    CHECK(reducer.gradient(2).data == address);
+    CHECK(value_of(reducer, 2) == 3);
+  });
+}
+
+TEST_CASE("groups: the caller's order, then the rest; a bad id is a typed error") {
+  const Reducer reducer(letters(5), Threads(), {}, bucketing::Groups{{{0, 3}, {4}}});
+  CHECK(ids_of(reducer.plan()) == std::vector<Ids>{{0, 3}, {4}, {2, 1}});
+  expect_error<PlanError>([] { Reducer(letters(2), Threads(), {}, bucketing::Groups{{{0}, {0}}}); },
+                          {"'a'", "twice"});
+  expect_error<PlanError>([] { Reducer(letters(2), Threads(), {}, bucketing::Groups{{{2}}}); },
+                          {"parameter 2"});
+}
+
+TEST_CASE("a frozen parameter has no memory, thaws when it is used, and freezes when all ask") {
+  run_threads(2, [](Threads end) {
+    std::vector<Parameter> model = letters(2);
+    model[0].frozen = true;
+    Reducer reducer(model, std::move(end));
+    CHECK(reducer.storage(0) == nullptr);
+    give(reducer, 1, 1);
+    if (reducer.rank() == 1) give(reducer, 0, 8);
+    CHECK(reducer.finish().replanned);
+    CHECK(value_of(reducer, 0) == 4);
+
+    const Owner held = reducer.storage(1);
+    const View old = reducer.gradient(1);
+    const std::weak_ptr<const void> thawed = reducer.storage(0);
+    for (const bool all_ask : {false, true}) {
+      reducer.clear();
+      reducer.set_frozen(0, all_ask || reducer.rank() == 0);
+      give(reducer, 1, 7);
+      reducer.finish();
+      CHECK(reducer.parameters()[0].frozen == all_ask);
+      CHECK(value_of(reducer, 1) == 7);
+    }
+    CHECK(thawed.expired());
+    CHECK(old.as<float>()[15] == 7);
+  });
+}
+
+TEST_CASE("freezing moves no stable place, and thawing forgets what the memory held") {
+  Reducer reducer(letters(2), Threads());
+  const View place = reducer.place(1);
+  give(reducer, 0, 5);
+  reducer.set_frozen(0, true);
+  reducer.finish();
+  reducer.gradient(0).as<float>()[0] = 77;
+  for (int step = 0; step < 2; ++step) {
+    reducer.clear();
+    reducer.finish();
+  }
+  CHECK(reducer.parameters()[0].frozen);
+  CHECK(reducer.gradient(1).data == place.data);
+  reducer.clear();
+  give(reducer, 0, 2);
+  reducer.finish();
+  CHECK(value_of(reducer, 0) == 2);
+}
+
+TEST_CASE("sharded: each rank gets its slice, keeps it across plans, and gathers the values") {
+  run_threads(3, [](Threads end) {
+    std::vector<std::vector<float>> values(3, std::vector<float>(10));
+    Reducer reducer(
+        {parameter("a", values[0]), parameter("b", values[1]), parameter("c", values[2])},
+        std::move(end), {},
+        bucketing::Sharded{bucketing::ByArrival{64, 64}, bucketing::even_shards});
+    const auto rank = static_cast<std::size_t>(reducer.rank());
+    const Shard mine{reducer.rank(), 4 * rank, rank == 2 ? 2U : 4U};
+    CHECK(reducer.shard(1) == mine);
+    std::vector<float> ramp(10);
+    std::iota(ramp.begin(), ramp.end(), 0.0F);
+    for (ParamId id = 0; id < 3; ++id) reducer.add(id, ramp);
+    CHECK(reducer.finish().replanned);
+    CHECK(reducer.shard(1) == mine);
+    CHECK(reducer.norm().value == doctest::Approx(std::sqrt(3 * 285.0)));
+
+    for (ParamId id = 0; id < 3; ++id) {
+      const auto gradient = reducer.gradient(id).as<float>();
+      REQUIRE(gradient.size() == mine.count);
+      for (std::size_t i = 0; i < mine.count; ++i)
+        values[id][mine.offset + i] = std::round(gradient[i]);
+    }
+    reducer.all_gather_parameters();
+    for (const auto& gathered : values) CHECK(gathered == ramp);
+  });
+}
+
+TEST_CASE("balanced shards do not multiply with the ranks, and spread over them") {
+  const std::vector<Parameter> model = letters(24, 3000);
+  std::vector<std::size_t> owned(4);
+  for (ParamId id = 0; id < model.size(); ++id) {
+    CHECK(bucketing::balanced_shards(id, model[id], 4096).size() == 3);
+    for (const Shard& shard : bucketing::balanced_shards(id, model[id], 4)) {
+      owned[static_cast<std::size_t>(shard.rank)] += shard.count;
+    }
+  }
+  for (const std::size_t count : owned) CHECK(count == doctest::Approx(18'000).epsilon(0.1));
+}

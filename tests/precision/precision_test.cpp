@@ -1,0 +1,225 @@
+#include <cmath>
+#include <limits>
+
+#include "support/schedule.hpp"
+#include "support/small_model.hpp"
+
+using namespace support;
+
+namespace {
+
+double relative_error(View got, const std::vector<double>& want) {
+  Numbers numbers(got.count, got.dtype);
+  host_device().read(numbers.bytes.data(), got, {});
+  double error = 0;
+  double size = 0;
+  for (std::size_t i = 0; i < want.size(); ++i) {
+    error += (numbers[i] - want[i]) * (numbers[i] - want[i]);
+    size += want[i] * want[i];
+  }
+  return std::sqrt(error / size);
+}
+
+/// The error of the mean of `batches` random gradients on each rank.
+double error_of_mean(int ranks, int batches, DType dtype,
+                     const std::function<precision::Any()>& policy) {
+  constexpr std::size_t count = 2048;
+  const auto gradient = [&](int rank, int batch) {
+    return random_numbers(count, dtype, (rank * 1000U) + batch);
+  };
+  std::vector<double> want(count);
+  for (int n = 0; n < ranks * batches; ++n) {
+    const Numbers part = gradient(n / batches, n % batches);
+    for (std::size_t i = 0; i < count; ++i) want[i] += part[i] / ranks;
+  }
+  double error = 0;
+  run_threads(ranks, [&](Threads end) {
+    Reducer reducer(letters(1, count, dtype), std::move(end), {}, bucketing::BySize{}, policy());
+    for (int batch = 0; batch < batches; ++batch)
+      reducer.add(0, gradient(reducer.rank(), batch).view());
+    reducer.finish();
+    if (reducer.rank() == 0) error = relative_error(reducer.gradient(0), want);
+  });
+  return error;
+}
+
+template <class W>
+auto over(W wire, Threads end, std::vector<Parameter> model, Options options = {}) {
+  return Reducer(std::move(model), std::move(end), std::move(options), bucketing::BySize{},
+                 precision::Any(precision::Native{std::move(wire)}));
+}
+
+std::vector<float> copy_of(View view) { return {view.as<float>().begin(), view.as<float>().end()}; }
+
+}  // namespace
+
+TEST_CASE("main grad keeps 256 bf16 micro-batches within 1e-5 of float64") {
+  const double main = error_of_mean(2, 256, DType::bf16, [] { return precision::MainGrad{}; });
+  const double native = error_of_mean(2, 256, DType::bf16, [] { return precision::Native{}; });
+  MESSAGE("relative error: main grad ", main, ", native ", native);
+  CHECK(main < 1e-5);
+  CHECK(native > 1e-3);
+}
+
+TEST_CASE("the error of a 16-bit wire does not grow from 2 ranks to 64") {
+  const auto check = [](auto wire, double one_rounding) {
+    const auto policy = [&] { return precision::Native{wire}; };
+    const double few = error_of_mean(2, 1, DType::f32, policy);
+    const double many = error_of_mean(64, 1, DType::f32, policy);
+    MESSAGE(wire.traits().name, " wire: ", few, " at 2 ranks, ", many, " at 64");
+    CHECK(many <= 1.5 * few);
+    CHECK(few < one_rounding);
+  };
+  check(wire::Bf16{}, 0x1p-8);
+  check(wire::Fp16{}, 0x1p-11);
+}
+
+TEST_CASE(
+    "fp16 gradients near 60,000 neither overflow nor lose small ones, with large weights too") {
+  run_threads(64, [](Threads end) {
+    const std::vector<Half> gradient{Half(60'000.0F), Half(0x1p-23F)};
+    const auto check = [&](ReducerBase&& reducer, double weight) {
+      reducer.set_weight(weight);
+      reducer.add(0, gradient);
+      reducer.finish();
+      CHECK(reducer.gradient(0).as<Half>()[0].bits == gradient[0].bits);
+      CHECK(reducer.gradient(0).as<Half>()[1].bits == gradient[1].bits);
+    };
+    const auto model = letters(1, 2, DType::f16);
+    check(over(wire::Plain{}, end.duplicate(), model), 1);
+    check(over(wire::Fp16{}, end.duplicate(), model), 1);
+    check(over(wire::Fp16{}, end.duplicate(), model, {.reduction = Reduction::weighted_mean}), 1e9);
+  });
+}
+
+TEST_CASE("with error feedback the sum over steps stays right, where one step alone is coarse") {
+  run_threads(3, [](Threads end) {
+    auto reducer = over(wire::Int8{}, std::move(end), letters(1, 500));
+    std::vector<double> want(500);
+    for (std::uint64_t r = 0; r < 3; ++r) {
+      const Numbers part = random_numbers(500, DType::f32, r);
+      for (std::size_t i = 0; i < 500; ++i) want[i] += part[i] / 3;
+    }
+    std::vector<double> mean(500);
+    for (int step = 0; step < 100; ++step) {
+      // The residual must not depend on the loss scale.
+      const double scale = step % 2 == 0 ? 1 : 4096;
+      Numbers mine = random_numbers(500, DType::f32, static_cast<std::uint64_t>(reducer.rank()));
+      for (std::size_t i = 0; i < 500; ++i) mine.set(i, mine[i] * scale);
+      reducer.set_loss_scale(scale);
+      reducer.add(0, mine.view());
+      reducer.finish();
+      if (step == 0) CHECK(relative_error(reducer.gradient(0), want) > 3e-3);
+      if (step == 0 && reducer.rank() == 0)
+        MESSAGE("int8, one step: ", relative_error(reducer.gradient(0), want));
+      for (std::size_t i = 0; i < 500; ++i) mean[i] += reducer.gradient(0).as<float>()[i] / 100.0;
+      reducer.clear();
+    }
+    if (reducer.rank() == 0) MESSAGE("int8, mean of 100 steps: ", relative_error(mean, want));
+    CHECK(relative_error(mean, want) < 1e-4);
+  });
+}
+
+TEST_CASE("a non-finite or abandoned step, or one that skips a parameter, keeps its residual") {
+  run_threads(2, [](Threads end) {
+    auto restored = over(wire::Int8{}, end.duplicate(), letters(2, 100));
+    auto reducer = over(wire::Int8{}, std::move(end), letters(2, 100));
+    Numbers gradient = random_numbers(100, DType::f32, static_cast<std::uint64_t>(reducer.rank()));
+    const auto step = [&](ReducerBase& on, ParamId id) {
+      on.clear();
+      on.add(id, gradient.view());
+      on.finish();
+    };
+    step(reducer, 0);
+    const std::vector<float> saved = copy_of(reducer.residual(0));
+    CHECK(saved != std::vector<float>(100));
+
+    step(reducer, 1);
+    reducer.clear();
+    reducer.add(0, gradient.view());
+    reducer.rank() == 0 ? reducer.abandon() : reducer.finish();
+    reducer.add(0, gradient.view());
+    if (reducer.rank() == 1) give(reducer, 1, std::numeric_limits<double>::infinity());
+    reducer.finish();
+    CHECK_FALSE(reducer.norm().finite);
+    CHECK(copy_of(reducer.residual(0)) == saved);
+
+    std::copy(saved.begin(), saved.end(), restored.residual(0).as<float>().begin());
+    step(reducer, 0);
+    step(restored, 0);
+    CHECK(copy_of(restored.gradient(0)) == copy_of(reducer.gradient(0)));
+    CHECK(copy_of(reducer.residual(0)) != saved);
+  });
+}
+
+TEST_CASE("weights give the mean over samples, the loss scale goes, and clipping keeps direction") {
+  run_threads(2, [](Threads end) {
+    Reducer reducer(letters(3, 8), std::move(end), {.reduction = Reduction::weighted_mean});
+    reducer.set_weight(reducer.rank() == 0 ? 300 : 100);
+    reducer.set_loss_scale(1024);
+    give(reducer, 0, 1024 * (reducer.rank() == 0 ? 2 : 6));
+    if (reducer.rank() == 1) give(reducer, 1, 1024 * 16);
+    CHECK(reducer.finish().total_weight == 400);
+    CHECK(value_of(reducer, 0) == doctest::Approx(3));
+    CHECK(reducer.norm().value == doctest::Approx(5 * std::sqrt(8.0)));
+    reducer.clip(std::sqrt(8.0));
+    CHECK(value_of(reducer, 0) == doctest::Approx(0.6));
+    CHECK(value_of(reducer, 1) == doctest::Approx(0.8));
+    expect_error<UsageError>([&] { reducer.clip(std::sqrt(8.0)); }, {"twice"});
+
+    reducer.clear();
+    give(reducer, 0, 1024);
+    reducer.finish();
+    reducer.clip(100);
+    CHECK(value_of(reducer, 0) == 1);
+  });
+}
+
+TEST_CASE("dense and expert reducers share one norm and one verdict") {
+  std::vector<std::vector<Threads>> pairs;
+  pairs.push_back(Threads::group(2));
+  pairs.push_back(Threads::group(2));
+  run_threads(4, [&](Threads end) {
+    const auto rank = static_cast<std::size_t>(end.rank());
+    NormGroup group(end.duplicate());
+    Reducer experts(letters(1, 1), std::move(pairs[rank / 2][rank % 2]));
+    auto dense = over(wire::Int8{}, std::move(end), letters(1, 2));
+    const auto step = [&](std::vector<float> shared, double expert) {
+      dense.clear();
+      experts.clear();
+      dense.add(0, shared);
+      give(experts, 0, expert);
+      dense.start_finish();
+      experts.finish();
+      dense.wait();
+      group.share({&dense, &experts});
+    };
+    step({12, 0}, rank < 2 ? 3 : 4);
+    CHECK(dense.norm().value == doctest::Approx(13));
+    CHECK(experts.norm().value == dense.norm().value);
+    expect_error<UsageError>([&] { group.share({&dense, &experts}); }, {"already"});
+    experts.clip(1.3);
+    CHECK(value_of(experts, 0) == doctest::Approx(rank < 2 ? 0.3 : 0.4));
+
+    const std::vector<float> saved = copy_of(dense.residual(0));
+    step({12, 0.01F}, rank == 3 ? std::numeric_limits<double>::quiet_NaN() : 1);
+    CHECK_FALSE(dense.norm().finite);
+    CHECK(copy_of(dense.residual(0)) == saved);
+  });
+}
+
+TEST_CASE("the plain wire gives the same bits whatever the bucket size") {
+  std::vector<std::vector<float>> results;
+  for (const std::size_t cap : {64, 1000, 1 << 20}) {
+    run_threads(3, [&](Threads end) {
+      Reducer reducer(letters(3, 777), std::move(end), {}, bucketing::BySize{cap, cap});
+      for (ParamId id = 0; id < 3; ++id) {
+        reducer.add(id, random_numbers(777, DType::f32, id + (10U * reducer.rank())).view());
+      }
+      reducer.finish();
+      if (reducer.rank() == 0) results.push_back(copy_of(reducer.gradient(1)));
+    });
+  }
+  CHECK(results[0] == results[1]);
+  CHECK(results[0] == results[2]);
+}
