@@ -28,3 +28,18 @@ TEST_CASE("a full trace counts what it drops") {
   CHECK(mentions(trace.json(), R"("droppedEvents":1)"));
   CHECK_FALSE(mentions(trace.json(), "lost"));
 }
+
+TEST_CASE("merged traces read like one trace that had all their events") {
+  Trace first(1);
+  first.span("a", 0, 0, Trace::now());
+  first.span("lost", 0, 0, Trace::now());
+  Trace second;
+  second.span("b", 1, 0, Trace::now());
+  const std::string merged = Trace::merge(std::vector{first.json(), Trace().json(), second.json()});
+  CHECK(merged.starts_with("{\"droppedEvents\":1,\"traceEvents\":[\n{"));
+  CHECK(mentions(merged, R"("name":"a","pid":0)"));
+  CHECK(mentions(merged, R"("name":"b","pid":1)"));
+  CHECK_FALSE(mentions(merged, ",,"));
+  CHECK(Trace::merge(std::vector{merged}) == merged);
+  CHECK_THROWS_AS((void)Trace::merge(std::vector<std::string>{"{}"}), UsageError);
+}

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <charconv>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -62,6 +64,33 @@ class Trace {
                   microseconds(event.end - event.begin), R"(,"args":{"step":)", event.step, "}}");
     }
     return text + "\n]}\n";
+  }
+
+  /// One trace from what `json()` returned in several processes. Their times agree only if they ran
+  /// on one host. Throws `UsageError` for any other text.
+  [[nodiscard]] static std::string merge(std::span<const std::string> traces) {
+    constexpr std::string_view head = R"({"droppedEvents":)";
+    constexpr std::string_view middle = R"(,"traceEvents":[)";
+    constexpr std::string_view tail = "\n]}\n";
+    std::size_t dropped = 0;
+    std::string events;
+    for (const std::string& trace : traces) {
+      std::size_t count = 0;
+      std::string_view rest;
+      if (trace.starts_with(head)) {
+        const char* end = trace.data() + trace.size();
+        rest = {std::from_chars(trace.data() + head.size(), end, count).ptr, end};
+      }
+      if (!rest.starts_with(middle) || !rest.ends_with(tail)) {
+        throw UsageError(
+            detail::cat("trace ", &trace - traces.data(), " is not from Trace::json."));
+      }
+      rest = rest.substr(middle.size(), rest.size() - middle.size() - tail.size());
+      if (!events.empty() && !rest.empty()) events += ',';
+      events += rest;
+      dropped += count;
+    }
+    return detail::cat(head, dropped, middle, events, tail);
   }
 
  private:
