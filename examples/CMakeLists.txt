@@ -1,2 +1,16 @@
+option(GRADSYNC_BUILD_CUDA_EXAMPLES "Build the examples that need nvcc and NCCL" OFF)
+if(GRADSYNC_BUILD_CUDA_EXAMPLES)
+  if(NOT TARGET gradsync::nccl)
+    message(FATAL_ERROR "The CUDA examples need ${gradsync_nccl_MISSING}.")
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80 90)
+  endif()
+  enable_language(CUDA)
+  add_subdirectory(slurm)
+endif()
+
 add_executable(quickstart quickstart.cpp)
 target_link_libraries(quickstart PRIVATE gradsync::gradsync)
+
+add_subdirectory(train)

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace train {
+
+/// The optimizer of one parameter, or of one shard of it. It holds the fp32 master weights.
+class Adam {
+ public:
+  explicit Adam(std::span<const float> weights);
+
+  void step(std::span<const float> gradient, float rate);
+
+  [[nodiscard]] std::span<const float> weights() const { return weights_; }
+
+ private:
+  std::vector<float> weights_;
+  std::vector<float> mean_;
+  std::vector<float> square_;
+  float steps_ = 0;
+};
+
+/// A short warm-up, and then a straight line down to zero.
+float learning_rate(int step, int steps);
+
+}  // namespace train
