@@ -90,7 +90,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   const Call call;
   if (call->forbidden_by_capture("cudaMalloc")) return cudaErrorStreamCaptureUnsupported;
-  if (bytes > call->config.largest_allocation) return cudaErrorMemoryAllocation;
+  if (bytes > std::size_t{1} << 30U) return cudaErrorMemoryAllocation;
   ++own_counts().allocations;
   *address = call->memory.allocate(bytes, sim::current_device);
   return cudaSuccess;
@@ -268,6 +268,12 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   if (event->capture != nullptr) return misuse_of_capture(nullptr, "a captured event is awaited");
   ++own_counts().syncs;
   call->synchronize(sim::Mark(event->mark));
+  return cudaSuccess;
+}
+
+// The time between the two calls that recorded them, which says nothing about a GPU.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
   return cudaSuccess;
 }
 

@@ -34,8 +34,6 @@ struct Config {
   std::function<bool(cudaStream_t first, cudaStream_t then)> drop_wait{};
   /// `cudaEventQuery` says that every event has happened.
   bool drop_queries = false;
-  /// Larger allocations fail.
-  std::size_t largest_allocation = std::size_t{1} << 30U;
 };
 
 /// What has been asked of one device.

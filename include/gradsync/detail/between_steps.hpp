@@ -118,19 +118,57 @@ class BetweenSteps {
           "a step can be captured only after one that was reduced and kept its plan. "
           "Run a few steps first.");
     }
-    parts_.pinned = true;
+    ++parts_.pinned;
   }
 
   void unpin() noexcept {
     const Lock lock(mutex_);
-    parts_.pinned = false;
+    --parts_.pinned;
   }
 
-  /// Collective: counts a step whose device work is the replay of a pinned one.
-  void replay_record() {
-    const Lock lock = enter("replaying a step", Phase::idle);
-    launcher_.protocol().replay();
-    last_report_.step = parts_.declared.step++;
+  /// What the host knows of the gradients after a captured step, and so after each replay of it.
+  struct Aftermath {
+    std::vector<bool> filled;
+    bool has_result = false;
+    bool measured = false;
+    double loss_scale = 1;
+  };
+
+  /// Queues all that the last step has put off, and makes `stream` wait for it.
+  Aftermath settle(Stream stream) {
+    const Lock lock = enter("ending a capture", Phase::idle);
+    communicate("a capture", stream, [&] { parts_.finalizer.settle_residuals(); });
+    Aftermath aftermath{{}, has_result_, parts_.finalizer.measured(), parts_.declared.loss_scale};
+    for (ParamId id = 0; id < parts_.model.size(); ++id) {
+      aftermath.filled.push_back(parts_.intake[id].filled);
+    }
+    return aftermath;
+  }
+
+  /// Collective: a step whose device work is a captured one, which `launch` queues on `stream`.
+  template <class LaunchGraph>
+  const StepReport& replay(const Aftermath& aftermath, Stream stream, LaunchGraph launch) {
+    const Lock lock = enter("replay", Phase::idle);
+    Declaration& declared = parts_.declared;
+    if (declared.weight != 1 || declared.loss_scale != aftermath.loss_scale) {
+      throw UsageError("a replay keeps the weight and the loss scale that were captured.");
+    }
+    parts_.channel.check();
+    try {
+      communicate("a replay", stream, [&] { parts_.finalizer.settle_residuals(); });
+      launch();
+      parts_.intake.streams().move_home(parts_.channel.stream());
+      launcher_.protocol().replay();
+    } catch (...) {
+      parts_.channel.fail(std::current_exception());
+      throw;
+    }
+    parts_.intake.assume_filled(aftermath.filled);
+    parts_.finalizer.assume_measured(aftermath.measured);
+    has_result_ = aftermath.has_result;
+    last_report_.step = declared.step;
+    declared = {.step = declared.step + 1, .loss_scale = declared.loss_scale};
+    return last_report_;
   }
 
  protected:

@@ -122,6 +122,15 @@ class Intake {
     if (!zeroings_.empty()) device_.transfer(zeroings_, stream);
   }
 
+  /// Between steps: says which gradients the replay of a captured step leaves.
+  void assume_filled(const std::vector<bool>& filled) noexcept {
+    carried_ = 0;
+    for (ParamId id = 0; id < cells_.size(); ++id) {
+      cells_[id].filled = cells_[id].carried = filled[id];
+      carried_ += filled[id] ? 1 : 0;
+    }
+  }
+
   /// Sends later contributions to the side buffers, and lets the communication stream read.
   void close(const Bucket& bucket) {
     hand_overs_.claim(bucket);

@@ -35,7 +35,7 @@ struct Parts {
   Finalizer finalizer;
   Declaration declared;
   StepReport report;  ///< Of the step that is going on.
-  bool pinned = false;
+  int pinned = 0;     ///< Captured steps that are alive.
 };
 
 }  // namespace gradsync::detail

@@ -83,14 +83,14 @@ class Protocol {
 
   /// The record of a step whose device work is the replay of a captured one.
   void replay() {
-    channel_.begin({"the step record", step()});
+    channel_.begin({"a replay", step()});
     mine_.reset();
     mine_.put(StepRecord::step, step());
     mine_.put(StepRecord::plan, ~parts_.schedule.hash());
+    if (parts_.declared.tag) mine_.put(StepRecord::tag, *parts_.declared.tag);
     record_ = mine_;
     channel_.combine_bits(record_.words());
     require_agreement(channel_, record_, mine_, step());
-    parts_.finalizer.await_verdict(previous_[StepRecord::used]);
   }
 
   [[nodiscard]] int last_rank_with_data() const noexcept { return last_with_data_; }

@@ -63,8 +63,11 @@ class Connection {
       communicator_->create(id, rank(), size(), watch);
       peers_.bootstrap.share_id = nullptr;
     }
-    monitor_.emplace(*communicator_, device_.index(), stream_, watch.options());
-    if (!has_host_channel()) staging_.emplace(device_);
+    monitor_.emplace(*communicator_, device_.index(), watch.options());
+    if (!has_host_channel()) {
+      staging_.emplace(device_);
+      uncaptured_stream_ = make_urgent_stream();
+    }
     warm_up(watch);
   }
 
@@ -76,16 +79,11 @@ class Connection {
     if (is_capturing(stream_) != device_.capturing_) {
       throw UsageError("a step can only be captured in a CUDA graph by gradsync::StepGraph");
     }
-    try {
-      communicator_->group(name, watch, [&](ncclComm_t handle) { calls(handle, native(stream_)); });
-    } catch (const Error&) {
-      monitor_->throw_if_failed(watch);  // the cause, if the monitor took the communicator away
-      throw;
-    }
+    launch(name, stream_, watch, calls);
     if (device_.capturing_) {
       captured_ = true;
     } else {
-      monitor_->track(watch.activity());
+      monitor_->track(watch.activity(), stream_);
     }
   }
 
@@ -94,7 +92,7 @@ class Connection {
     if (has_host_channel()) {
       if (captured_) {  // a replay queues collectives that `queue` does not see
         const OnDevice on(device_.index());
-        if (!device_.capturing_) monitor_->track(watch.activity());
+        if (!device_.capturing_) monitor_->track(watch.activity(), stream_);
       }
       combine_on_host(words, watch);
       check(watch);
@@ -113,17 +111,9 @@ class Connection {
 
   void drain(Watch& watch) {
     check(watch);
-    device_.refuse_in_capture("wait for the GPU");
+    if (device_.capturing_) return;  // all that is not captured has run
     const OnDevice on(device_.index());
-    const Activity activity = watch.activity();
-    poll(watch, [&] {
-      const bool idle = monitor_->idle(watch);
-      check(watch);
-      return idle;
-    });
-    watch.blame(activity);
-    // What is left waits for no other rank.
-    gpu::check(cudaStreamSynchronize(native(stream_)), "work on the GPU");
+    await(stream_, watch);
     release_finished();
   }
 
@@ -175,17 +165,42 @@ class Connection {
     }
   }
 
+  template <class Calls>
+  void launch(const char* name, Stream stream, Watch& watch, const Calls& calls) {
+    try {
+      communicator_->group(name, watch, [&](ncclComm_t handle) { calls(handle, native(stream)); });
+    } catch (const Error&) {
+      monitor_->throw_if_failed(watch);  // the cause, if the monitor took the communicator away
+      throw;
+    }
+  }
+
+  void await(Stream stream, Watch& watch) {
+    const Activity activity = watch.activity();
+    poll(watch, [&] {
+      const bool idle = monitor_->idle(watch);
+      check(watch);
+      return idle;
+    });
+    watch.blame(activity);
+    // What is left waits for no other rank.
+    gpu::check(cudaStreamSynchronize(native(stream)), "work on the GPU");
+  }
+
   void combine_on_device(std::span<std::uint64_t> words, Watch& watch) {
-    device_.refuse_in_capture("exchange values between the hosts");
     const OnDevice on(device_.index());
-    const View bytes = staging_->upload(words, stream_);
-    queue("ncclAllReduce", watch, [&](ncclComm_t handle, cudaStream_t stream) {
+    const BesideCapture beside;
+    // The record of a step that is being captured is needed now, so it stays out of the graph.
+    const Stream stream = device_.capturing_ ? Stream(uncaptured_stream_.get()) : stream_;
+    const View bytes = staging_->upload(words, stream);
+    launch("ncclAllReduce", stream, watch, [&](ncclComm_t handle, cudaStream_t onto) {
       gpu::check(
-          ncclAllReduce(bytes.data, bytes.data, bytes.count, ncclUint8, ncclMax, handle, stream),
+          ncclAllReduce(bytes.data, bytes.data, bytes.count, ncclUint8, ncclMax, handle, onto),
           "ncclAllReduce");
     });
-    staging_->download(bytes, stream_);
-    drain(watch);
+    monitor_->track(watch.activity(), stream);
+    staging_->download(bytes, stream);
+    await(stream, watch);
     staging_->unpack(words);
   }
 
@@ -228,6 +243,7 @@ class Connection {
   Peers peers_;
   CudaDevice device_;
   Owned<cudaStream_t> own_stream_;
+  Owned<cudaStream_t> uncaptured_stream_;
   Stream stream_;
   std::shared_ptr<Communicator> communicator_ = std::make_shared<Communicator>();
   std::optional<BitStaging> staging_;

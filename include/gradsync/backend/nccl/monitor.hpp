@@ -19,11 +19,8 @@ namespace gradsync::detail::gpu {
 /// own, so a thread watches the stream and aborts the communicator, which ends that wait.
 class Monitor {
  public:
-  Monitor(Communicator& communicator, int device, Stream stream, WaitOptions options)
-      : communicator_(communicator),
-        device_(device),
-        stream_(stream),
-        options_(std::move(options)) {
+  Monitor(Communicator& communicator, int device, WaitOptions options)
+      : communicator_(communicator), device_(device), options_(std::move(options)) {
     for (Mark& mark : marks_) mark.done = make_event();
     thread_ = std::thread([this] { run(); });
   }
@@ -41,8 +38,8 @@ class Monitor {
     thread_.join();
   }
 
-  /// Starts the deadline of all that is on the stream.
-  void track(Activity activity) {
+  /// Starts the deadline of all that is on `stream`, which runs after all that was tracked before.
+  void track(Activity activity, Stream stream) {
     const std::scoped_lock lock(mutex_);
     if (open_ == marks_.size()) {
       const BesideCapture beside;
@@ -51,7 +48,7 @@ class Monitor {
     if (open_ == 0) start_clock();
     // If the host is this far ahead, the last mark moves on and covers several collectives.
     if (open_ < marks_.size()) mark(open_++).activity = activity;
-    check(cudaEventRecord(mark(open_ - 1).done.get(), native(stream_)), "cudaEventRecord");
+    check(cudaEventRecord(mark(open_ - 1).done.get(), native(stream)), "cudaEventRecord");
   }
 
   /// Whether all tracked work has run. If not, `watch` blames the oldest.
@@ -148,7 +145,6 @@ class Monitor {
 
   Communicator& communicator_;
   int device_;
-  Stream stream_;
   WaitOptions options_;
 
   std::mutex mutex_;

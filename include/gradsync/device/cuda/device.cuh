@@ -119,6 +119,7 @@ class CudaDevice final : public Device {
     using namespace detail::gpu;
     if (first == then) return;
     const OnDevice on(index_);
+    if (then == Stream()) refuse_in_capture("use the default stream. Pass the captured one");
     // A graph cannot wait for outside work, and what preceded the capture has run.
     if (capturing_ && !is_capturing(first)) return;
     // One event is enough: a wait takes the record that was last when it was queued.
@@ -155,8 +156,7 @@ class CudaDevice final : public Device {
   struct Queuing : detail::gpu::OnDevice {
     Queuing(const CudaDevice& device, Stream stream) : OnDevice(device.index_) {
       if (device.capturing_ && !detail::gpu::is_capturing(stream)) {
-        device.refuse_in_capture(
-            "use a stream outside the capture. Make that stream wait for the captured one first");
+        device.refuse_in_capture("use a stream that is outside the capture");
       }
     }
   };
@@ -227,8 +227,7 @@ class CudaDevice final : public Device {
   }
 
   /// The device must be idle.
-  void begin_capture() {
-    holds_->release_finished();
+  void begin_capture() noexcept {
     capturing_ = true;
     scratch_used_ = false;
   }

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "gradsync/device/cuda/device.cuh"
+#include "gradsync/reducer.hpp"
+
+namespace gradsync {
+
+/// One step of a reducer on a GPU, and whatever the caller queues with it, as a CUDA graph.
+///
+/// While it exists the plan is pinned, and ordinary steps must use the same parameters and ranks as
+/// the captured one. It keeps the reducer's memory and the owners of captured hand-overs alive.
+class StepGraph {
+ public:
+  /// Collective: clears the gradients, waits for the device, and captures what `step()` queues on
+  /// `stream`, without running it. `step` must finish one step, with the same parameters as the one
+  /// before it and with nothing late. If it departs from that or throws on any rank, every rank
+  /// throws, and the reducer can go on without the graph. The capture counts as a step.
+  StepGraph(ReducerBase& reducer, Stream stream, const std::function<void()>& step)
+      : step_(detail::Access::share(reducer)),
+        device_(dynamic_cast<CudaDevice*>(&step_->channel().device())) {
+    if (device_ == nullptr) throw UsageError("a StepGraph needs a reducer on a GPU.");
+    const detail::gpu::OnDevice on(device_->index());
+    reducer.synchronize();
+    detail::together(step_->channel(), [&] {
+      if (stream == Stream()) throw UsageError("the default stream cannot be captured.");
+      step_->pin();
+      pin_.reset(step_.get());
+    });
+    reducer.clear(stream);
+    (void)step_->settle(stream);
+    reducer.synchronize();
+    detail::gpu::check(cudaStreamSynchronize(detail::gpu::native(stream)), "work on the GPU");
+
+    const std::exception_ptr error = capture(stream, step);
+    reducer.clear(stream);  // nothing has run
+    detail::together(step_->channel(), [&] {
+      if (error) std::rethrow_exception(error);
+    });
+  }
+
+  StepGraph(const StepGraph&) = delete;
+  StepGraph& operator=(const StepGraph&) = delete;
+
+  /// Waits for the replays that are queued, within the deadline.
+  ~StepGraph() {
+    if (owners_.empty()) return;
+    const detail::gpu::OnDevice on(device_->index());
+    (void)cudaStreamSynchronize(detail::gpu::native(step_->channel().stream()));
+  }
+
+  /// Collective: queues the graph on `stream` as the next step, under the deadline. Gradients are
+  /// overwritten, and stable places added to, just as they were in the capture.
+  const StepReport& replay(Stream stream) {
+    const detail::gpu::OnDevice on(device_->index());
+    return step_->replay(aftermath_, stream, [&] {
+      detail::gpu::check(cudaGraphLaunch(graph_.get(), detail::gpu::native(stream)),
+                         "cudaGraphLaunch");
+    });
+  }
+
+ private:
+  struct Unpin {
+    void operator()(detail::Step* step) const noexcept { step->unpin(); }
+  };
+
+  /// Returns this rank's own error, and not one that another rank's has led to.
+  std::exception_ptr capture(Stream stream, const std::function<void()>& step) {
+    using namespace detail::gpu;
+    const std::uint64_t number = step_->report().step + 1;
+    std::exception_ptr error;
+    try {
+      check(cudaStreamBeginCapture(native(stream), cudaStreamCaptureModeThreadLocal),
+            "cudaStreamBeginCapture");
+    } catch (...) {
+      step_->channel().fail(std::current_exception());  // the peers are about to wait for a record
+      throw;
+    }
+    device_->begin_capture();
+    try {
+      step();
+      if (step_->report().step != number) throw UsageError("a StepGraph must finish one step.");
+      aftermath_ = step_->settle(stream);
+    } catch (...) {
+      error = std::current_exception();
+      give_up(stream, number);
+    }
+    cudaGraph_t captured = nullptr;
+    const cudaError_t ended = cudaStreamEndCapture(native(stream), &captured);
+    const Owned<cudaGraph_t> graph(captured);
+    owners_ = device_->end_capture();
+    if (error) {
+      (void)cudaGetLastError();
+      const std::vector<int>& quitters = step_->report().abandoned_by;
+      const bool led_to =
+          step_->report().step == number && !quitters.empty() &&
+          std::count(quitters.begin(), quitters.end(), step_->channel().rank()) == 0;
+      return led_to ? nullptr : error;
+    }
+    try {
+      check(ended, "capturing a step");
+      cudaGraphExec_t executable = nullptr;
+      check(cudaGraphInstantiate(&executable, graph.get(), 0), "cudaGraphInstantiate");
+      graph_.reset(executable);
+      return nullptr;
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  /// Ends the step, since the peers wait for its record, and takes the gradients back to `stream`.
+  void give_up(Stream stream, std::uint64_t number) noexcept {
+    const auto attempt = [](const auto& call) {
+      try {
+        call();
+      } catch (...) {  // the first error is the one to report
+      }
+    };
+    if (step_->report().step < number) {
+      attempt([&] { step_->start_finish(stream, detail::Ending::abandon); });
+      attempt([&] { step_->wait(stream); });
+    }
+    attempt([&] { (void)step_->settle(stream); });
+  }
+
+  std::shared_ptr<detail::Step> step_;  // outlives the graph, since NCCL cannot close before it
+  CudaDevice* device_;
+  std::unique_ptr<detail::Step, Unpin> pin_;
+  std::vector<Owner> owners_;
+  detail::Step::Aftermath aftermath_;
+  detail::gpu::Owned<cudaGraphExec_t> graph_;
+};
+
+}  // namespace gradsync
