@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "gradsync/core/module_buffer.hpp"
+#include "gradsync/detail/buffer_set.hpp"
+
+namespace gradsync {
+
+/// Keeps the ranks' module buffers equal, bit for bit, by a rule for each.
+///
+/// Calls come from one thread at a time, and errors leave what a reducer's leave. On a GPU the work
+/// is queued between what is on `stream` and what will be. The host waits for it only if an integer
+/// buffer has the rule `mean` or `sum_of_changes`.
+class BufferSync {
+ public:
+  /// Collective, on a backend of its own. It changes no buffer, and changes count from the values
+  /// that it finds. If the ranks' names, sizes or rules differ, every rank throws the same error.
+  BufferSync(std::vector<ModuleBuffer> buffers, backend::Any backend, WaitOptions wait = {},
+             Stream stream = {})
+      : set_(std::make_unique<detail::BufferSet>(std::move(buffers), std::move(backend),
+                                                 std::move(wait), stream)) {}
+
+  /// Says that the buffer at position `id` now lives in `values`, of the same size and dtype.
+  void rebind(std::size_t id, View values) { set_->rebind(id, values); }
+
+  /// Collective: applies each buffer's rule. Call it when a step has ended, since backward may
+  /// still need what forward saw. `root` is the same on every rank.
+  void apply(int root = 0, Stream stream = {}) { set_->synchronize(root, stream, true); }
+
+  /// Collective: copies every buffer that is not local from `root`, and counts changes from there.
+  /// Call it after loading a checkpoint, which a sum of changes would count once for each rank.
+  void broadcast(int root = 0, Stream stream = {}) { set_->synchronize(root, stream, false); }
+
+  /// What this rank sent in the last of those calls, if the root sends to each peer itself.
+  [[nodiscard]] std::size_t bytes_sent() const noexcept { return set_->bytes_sent(); }
+
+  [[nodiscard]] int rank() const noexcept { return set_->channel().rank(); }
+  [[nodiscard]] int size() const noexcept { return set_->channel().size(); }
+
+ private:
+  std::unique_ptr<detail::BufferSet> set_;
+};
+
+}  // namespace gradsync

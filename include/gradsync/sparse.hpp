@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "gradsync/detail/sparse_step.hpp"
+
+namespace gradsync {
+
+/// A sparse reducer's settings. The first two must be the same on every rank.
+struct SparseOptions {
+  Reduction reduction = Reduction::mean;
+  /// Sum the gradients of fp16 and bf16 tables in fp32.
+  bool main_grad = false;
+  WaitOptions wait{};
+};
+
+/// The rows of a table that some rank touched.
+struct SparseGradient {
+  std::span<const std::int64_t> rows;  ///< On the host, ascending, and each once.
+  View values;                         ///< Those rows one after another, in the accumulation type.
+};
+
+/// Synchronises row-sparse gradients, as embedding tables have. Only rows that some rank touched
+/// travel. A table's first dimension counts its rows.
+///
+/// Steps and errors are those of a `Reducer`, but nothing travels before `finish`, and calls come
+/// from one thread at a time. On a GPU the host waits only when a step needs more memory than any
+/// before it.
+class SparseReducer {
+ public:
+  /// Collective, on a backend of its own. If the ranks' tables or options differ, every rank throws
+  /// the same error.
+  SparseReducer(ParameterList tables, backend::Any backend, SparseOptions options = {})
+      : step_(std::make_unique<detail::SparseStep>(std::move(tables.items), std::move(backend),
+                                                   options.reduction, options.main_grad,
+                                                   std::move(options.wait))) {}
+
+  /// Contributes one row of `values` for each id in `rows`, which is host memory and may be empty
+  /// or have repeats. The values, of the table's dtype or its accumulation type, are copied on
+  /// `stream`.
+  void add(ParamId id, std::span<const std::int64_t> rows, ConstView values, Stream stream = {}) {
+    step_->add(id, rows, values, stream);
+  }
+
+  /// This rank's weight in this step. The default is 1. With 0 the rank takes part but its rows do
+  /// not. Other values need `Reduction::weighted_mean`.
+  void set_weight(double weight) { step_->set_weight(weight); }
+
+  /// Collective: ends the step. The gradients are then ready for the host, or for work queued on
+  /// `stream`. The report's `bytes_sent` includes the row ids, and it has no buckets. If the rows
+  /// do not fit in memory, every rank gets a `ResourceError`, and can still abandon the step.
+  const StepReport& finish(Stream stream = {}) { return step_->finish(stream, false); }
+
+  /// Collective, in place of `finish`: ends the step so that every rank drops it.
+  const StepReport& abandon(Stream stream = {}) { return step_->finish(stream, true); }
+
+  /// Whether some rank called `add` for the table in the last step, and it was not cleared since.
+  [[nodiscard]] bool has_gradient(ParamId id) const {
+    return step_->table(id, "has_gradient").reduced;
+  }
+
+  /// The reduced gradient, or an empty one. It is valid until the next `add`, `finish` or `clear`.
+  [[nodiscard]] SparseGradient gradient(ParamId id) const {
+    const auto& table = step_->table(id, "gradient");
+    return table.reduced ? SparseGradient{table.rows, table.values} : SparseGradient{};
+  }
+
+  /// Keeps the memory behind the gradients' values alive, even past the reducer.
+  [[nodiscard]] Owner storage() const noexcept { return step_->storage(); }
+
+  /// Drops the gradients and any contributions, after the reads queued on `stream`. A gradient that
+  /// is not cleared carries over into the next mean. A sum cannot carry over, and throws.
+  void clear(Stream stream = {}) { step_->clear(stream); }
+
+  [[nodiscard]] int rank() const noexcept { return step_->channel().rank(); }
+  [[nodiscard]] int size() const noexcept { return step_->channel().size(); }
+  [[nodiscard]] std::span<const Parameter> parameters() const noexcept {
+    return step_->parameters();
+  }
+
+ private:
+  std::unique_ptr<detail::SparseStep> step_;
+};
+
+}  // namespace gradsync
