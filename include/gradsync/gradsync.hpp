@@ -1,6 +1,7 @@
 #pragma once
 
-// All of gradsync that needs only the standard library.
+// The reducer and its policies, which need only the standard library. So do sparse.hpp and
+// buffers.hpp, which are left out because they would add a second to every compilation.
 
 #include "gradsync/adapters/span.hpp"
 #include "gradsync/bucketing/by_arrival.hpp"
