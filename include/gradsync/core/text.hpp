@@ -8,40 +8,56 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <type_traits>
 
 namespace gradsync::detail {
 
-/// One word of a message: text or a number.
-class Word {
+/// One word of a message: borrowed text or a number. It has no destructor, which keeps the many
+/// places that build a message quick to compile.
+class MessageWord {
  public:
-  Word(const char* text) : text_(text) {}
-  Word(std::string_view text) : text_(text) {}
-  Word(std::string text) : text_(std::move(text)) {}
+  MessageWord(const char* text) noexcept : text_(text) {}
+  MessageWord(std::string_view text) noexcept : text_(text) {}
+  MessageWord(const std::string& text) noexcept : text_(text) {}
+  MessageWord(double value) noexcept : kind_(Kind::real), real_(value) {}
   template <std::integral Integer>
-  Word(Integer value) : text_(std::to_string(value)) {}
-  Word(double value) {
+  MessageWord(Integer value) noexcept
+      : kind_(std::is_signed_v<Integer> ? Kind::integer : Kind::natural),
+        bits_(static_cast<unsigned long long>(value)) {}
+
+  void append_to(std::string& text) const {
     std::array<char, 32> digits{};
-    (void)std::snprintf(digits.data(), digits.size(), "%.6g", value);
-    text_ = digits.data();
+    char* const to = digits.data();
+    switch (kind_) {
+      case Kind::text: text += text_; return;
+      case Kind::real: (void)std::snprintf(to, digits.size(), "%.6g", real_); break;
+      case Kind::natural: (void)std::snprintf(to, digits.size(), "%llu", bits_); break;
+      case Kind::integer:
+        (void)std::snprintf(to, digits.size(), "%lld", static_cast<long long>(bits_));
+    }
+    text += to;
   }
 
-  [[nodiscard]] const std::string& text() const noexcept { return text_; }
-
  private:
-  std::string text_;
+  enum class Kind : char { text, real, natural, integer };
+  Kind kind_ = Kind::text;
+  std::string_view text_;
+  double real_ = 0;
+  unsigned long long bits_ = 0;
 };
 
-[[gnu::cold]] inline std::string join_words(std::initializer_list<Word> words) {
+using MessageWords = std::initializer_list<MessageWord>;
+
+[[gnu::cold]] inline std::string join_words(MessageWords words) {
   std::string text;
-  for (const Word& word : words) text += word.text();
+  for (const MessageWord& word : words) word.append_to(text);
   return text;
 }
 
 /// Concatenates text and numbers.
 template <class... Words>
-[[gnu::cold, gnu::noinline]] std::string cat(const Words&... words) {
-  return join_words({Word(words)...});
+[[gnu::cold]] std::string cat(const Words&... words) {
+  return join_words({words...});
 }
 
 /// A user's name in quotes, with control characters spelled out so that it cannot forge a log line.

@@ -215,9 +215,13 @@ class BetweenSteps {
 
   template <class... Words>
   [[noreturn, gnu::cold]] void misuse(ParamId id, const Words&... words) const {
+    misuse_with(id, {words...});
+  }
+
+  [[noreturn, gnu::cold]] void misuse_with(ParamId id, MessageWords words) const {
     const std::string& name = parts_.model[id].name;
     throw UsageError(cat("step ", parts_.declared.step, " on rank ", parts_.channel.rank(), ": ",
-                         quote(name), " ", words...),
+                         quote(name), " ", join_words(words)),
                      {parts_.declared.step, {parts_.channel.rank()}, {name}});
   }
 

@@ -203,7 +203,7 @@ class Protocol {
       parts_.intake.close(plan[b]);
       send(b);
     }
-    std::sort(parts_.report.late.begin(), parts_.report.late.end());
+    sort_indices(parts_.report.late, [](ParamId a, ParamId b) { return a < b; });
   }
 
   bool replan() {

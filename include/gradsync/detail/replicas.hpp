@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
+
 #include <string>
 #include <vector>
 
@@ -94,11 +94,14 @@ inline void check_values(const Model& model, Channel& channel, std::uint64_t ste
     if ((combined[2 * id] & combined[(2 * id) + 1]) == 0) continue;
     // The odd ones out differ from the largest group, or in a tie, from the lowest rank's.
     const std::vector<std::uint64_t> all = gather(channel, sums[2 * id]);
-    std::map<std::uint64_t, int> votes;
-    for (const std::uint64_t sum : all) ++votes[sum];
-    const std::uint64_t usual =
-        *std::max_element(all.begin(), all.end(),
-                          [&](std::uint64_t a, std::uint64_t b) { return votes[a] < votes[b]; });
+    std::uint64_t usual = 0;
+    std::ptrdiff_t most = 0;
+    for (const std::uint64_t sum : all) {
+      const std::ptrdiff_t votes =
+          sum == usual && most > 0 ? 0 : std::count(all.begin(), all.end(), sum);
+      if (votes > most) usual = sum;
+      most = std::max(most, votes);
+    }
     const std::vector<int> odd = ranks_where(all, [&](std::uint64_t sum) { return sum != usual; });
     throw DriftError(cat("step ", step, ": ", quote(model[id].name), " has other values on ",
                          rank_list(odd), " (of ", channel.size(),

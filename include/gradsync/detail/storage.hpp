@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -74,14 +73,16 @@ class Storage {
   }
 
   /// A bucket's memory in as few views as possible, of the same sizes on every rank.
-  [[nodiscard]] std::vector<View> runs(Bucket pieces) const {
-    std::sort(pieces.begin(), pieces.end(), [&](const Piece& a, const Piece& b) {
-      return std::pair(places_[a.id].order, a.offset) < std::pair(places_[b.id].order, b.offset);
-    });
+  [[nodiscard]] std::vector<View> runs(const Bucket& pieces) const {
+    const auto place = [&](std::size_t i) { return places_[pieces[i].id].order; };
+    const std::vector<std::size_t> order =
+        sorted_indices(pieces.size(), [&](std::size_t a, std::size_t b) {
+          return place(a) != place(b) ? place(a) < place(b) : a < b;
+        });
     std::vector<View> result;
-    for (std::size_t i = 0; i < pieces.size(); ++i) {
-      const View part = view(pieces[i]);
-      if (i > 0 && follows(pieces[i - 1], pieces[i])) {
+    for (std::size_t i = 0; i < order.size(); ++i) {
+      const View part = view(pieces[order[i]]);
+      if (i > 0 && follows(pieces[order[i - 1]], pieces[order[i]])) {
         const std::uintptr_t gap = address(part.data) - address(result.back().data);
         result.back().count = (gap / size_of(part.dtype)) + part.count;
       } else {
@@ -138,8 +139,8 @@ class Storage {
     if (ids.empty()) return;
 
     std::vector<ParamId> sorted = ids;
-    std::sort(sorted.begin(), sorted.end(),
-              [&](ParamId a, ParamId b) { return address(data_[a]) < address(data_[b]); });
+    sort_indices(sorted,
+                 [&](ParamId a, ParamId b) { return address(data_[a]) < address(data_[b]); });
     const ParamId none = model_.size();
     std::vector<std::uint64_t> next(2 * model_.size());  // each value with its complement
     together(channel_, [&] {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradsync/core/parameter.hpp"
+#include "gradsync/engine/sort.hpp"
 
 namespace gradsync::detail {
 
@@ -68,12 +69,8 @@ class Forecast {
   std::span<const ParamId> learn() noexcept {
     if (arrived_.empty()) return {};
     informed_ = true;
-    const auto earlier = [&](ParamId a, ParamId b) {
-      return entries_[a].stamp < entries_[b].stamp;
-    };
-    if (!std::is_sorted(arrived_.begin(), arrived_.end(), earlier)) {
-      std::sort(arrived_.begin(), arrived_.end(), earlier);
-    }
+    sort_indices(arrived_,
+                 [&](ParamId a, ParamId b) { return entries_[a].stamp < entries_[b].stamp; });
     // Those that came take the places that they held between them, so the others keep theirs.
     std::size_t next = 0;
     for (std::size_t place = 0; place < order_.size(); ++place) {

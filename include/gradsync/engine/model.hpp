@@ -5,11 +5,11 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
 #include "gradsync/core/plan.hpp"
+#include "gradsync/engine/sort.hpp"
 
 namespace gradsync::detail {
 
@@ -20,10 +20,16 @@ inline std::string shape_text(const Shape& shape) {
              "]");
 }
 
+template <class ErrorType>
+[[noreturn, gnu::cold]] void refuse_with(const Parameter& parameter, MessageWords words) {
+  throw ErrorType(cat(quote(parameter.name), " ", join_words(words)),
+                  {.parameters = {parameter.name}});
+}
+
 /// Throws an error that begins with the name of a parameter.
 template <class ErrorType, class... Words>
 [[noreturn, gnu::cold]] void refuse(const Parameter& parameter, const Words&... words) {
-  throw ErrorType(cat(quote(parameter.name), " ", words...), {.parameters = {parameter.name}});
+  refuse_with<ErrorType>(parameter, {words...});
 }
 
 /// Checks the names, shapes and memory of tensors, and their limits. Returns their element counts.
@@ -34,16 +40,13 @@ inline std::vector<std::size_t> checked_counts(std::span<const Parameter> tensor
   }
   std::vector<std::size_t> counts;
   counts.reserve(tensors.size());
-  std::unordered_set<std::string_view> names(tensors.size());
+
   std::size_t total = 0;
   for (const Parameter& tensor : tensors) {
     if (tensor.name.size() > limits::name_bytes) {
       throw ResourceError(cat("the name that begins ", quote(tensor.name.substr(0, 60)), " has ",
                               tensor.name.size(), " bytes. The limit is ", limits::name_bytes,
                               "."));
-    }
-    if (!names.insert(tensor.name).second) {
-      refuse<UsageError>(tensor, "is listed twice. List a tied parameter once.");
     }
     if (size_of(tensor.dtype) == 0) refuse<UsageError>(tensor, "has an unknown dtype.");
     if (tensor.shape.size() > limits::dimensions) {
@@ -66,6 +69,13 @@ inline std::vector<std::size_t> checked_counts(std::span<const Parameter> tensor
     }
     counts.push_back(tensor.count());
     total += counts.back() * size_of(tensor.dtype);
+  }
+  const std::vector<std::size_t> by_name = sorted_indices(
+      tensors.size(),
+      [&](std::size_t a, std::size_t b) { return tensors[a].name < tensors[b].name; });
+  for (std::size_t i = 1; i < by_name.size(); ++i) {
+    if (tensors[by_name[i]].name != tensors[by_name[i - 1]].name) continue;
+    refuse<UsageError>(tensors[by_name[i]], "is listed twice. List a tied parameter once.");
   }
   return counts;
 }
@@ -113,10 +123,11 @@ class Model {
   void add_shards(std::vector<Shard> shards, int ranks) {
     const ParamId id = shards_.size();
     std::erase_if(shards, [](const Shard& shard) { return shard.count == 0; });
-    std::unordered_set<int> owners;
+    last_owned_.resize(static_cast<std::size_t>(ranks), ~ParamId{0});
     std::size_t covered = 0;
     for (const Shard& shard : shards) {
-      if (shard.rank < 0 || shard.rank >= ranks || !owners.insert(shard.rank).second) {
+      if (shard.rank < 0 || shard.rank >= ranks ||
+          std::exchange(last_owned_[static_cast<std::size_t>(shard.rank)], id) == id) {
         refuse<PlanError>(parameters_[id], "has a shard on rank ", shard.rank,
                           ". Each of the ranks 0 to ", ranks - 1, " may own one shard of it.");
       }
@@ -160,6 +171,7 @@ class Model {
   std::vector<DType> dtypes_;
   std::vector<std::size_t> counts_;
   std::vector<std::vector<Shard>> shards_;
+  std::vector<ParamId> last_owned_;  ///< By rank, while shards are being added.
   Memory memory_ = Memory::host;
 };
 
