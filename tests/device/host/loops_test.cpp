@@ -56,6 +56,16 @@ TEST_CASE("a transfer is right for every dtype pair, tail length and odd address
   }
 }
 
+TEST_CASE("a copy that bypasses the cache keeps every byte, and stays within its target") {
+  for (const std::size_t extra : {0, 1, 15, 16, 17}) {
+    const Numbers source = random_numbers((detail::streaming_bytes / 4) + extra, DType::f32, extra);
+    Misplaced in(source);
+    Misplaced out(Numbers(source.count(), DType::f32));
+    host_device().transfer({out.view(), in.view()}, {});
+    CHECK(out.read().bytes == source.bytes);
+  }
+}
+
 TEST_CASE("rows are added in order in a wide type, and rounded once") {
   for (const DType dtype : floating) {
     for (const std::size_t count : {1, 32, 75, 1100}) {

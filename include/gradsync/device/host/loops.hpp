@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "gradsync/device/element.hpp"
+#include "gradsync/device/host/copy.hpp"
 #include "gradsync/device/host/dispatch.hpp"
 
 namespace gradsync::detail {
@@ -102,7 +103,7 @@ inline void run_transfer(const Transfer& transfer, double factor = 1) {
   if (from.data == nullptr) {
     if (!add) std::memset(to.data, 0, to.bytes());
   } else if (!add && to.dtype == from.dtype && scale * factor == 1) {
-    if (to.data != from.data) std::memcpy(to.data, from.data, to.bytes());
+    if (to.data != from.data) copy_bytes(to.data, from.data, to.bytes());
   } else {
     visit_floating(to.dtype, [&]<class To>(To) {
       visit_floating(transfer.from.dtype, [&]<class From>(From) {
