@@ -21,7 +21,7 @@ namespace gradsync::backend {
 /// Starts MPI with `MPI_THREAD_MULTIPLE`, unless it is running, and ends what it started.
 ///
 /// `MPI_Finalize` waits for every rank. So it is left out when an exception ends the session or a
-/// rank has failed to answer; the launcher then ends the job when this process exits.
+/// wait has timed out; the launcher then ends the job when this process exits.
 class MpiSession {
  public:
   MpiSession() {
@@ -50,7 +50,7 @@ class MpiSession {
 /// Settings of `Mpi`. They must be the same on every rank.
 struct MpiOptions {
   /// The largest message: a multiple of 64, up to 1 GiB. The default stays in cache between being
-  /// received and being summed. Scratch is about 10 chunks for each rank, and 20 MiB at most unless
+  /// received and being summed. Scratch is about 6 chunks for each rank, and 12 MiB at most unless
   /// a chunk is over 2 MiB.
   std::size_t chunk_bytes = std::size_t{256} << 10U;
   /// Sum fp32 and fp64 with `MPI_Iallreduce`, one chunk a call: for large jobs on a tuned fabric,
@@ -140,7 +140,7 @@ class Mpi {
   }
 
   /// Throws if a peer has left or has called the roll: for a rank that is waiting elsewhere.
-  void check(Watch& /*watch*/) { link_->check(); }
+  void poll() { link_->check(); }
 
   /// Drives MPI for up to 50 ms, so that the notice leaves.
   void abort(std::string_view reason) noexcept {

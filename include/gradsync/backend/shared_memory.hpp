@@ -27,7 +27,8 @@ struct SharedMemoryOptions {
 /// crosses hosts, broadcasts, and memory that did not come from `allocate`. It needs Linux.
 ///
 /// On one host, sums have the same bits as on `Threads`. On several, `Inner` must be a
-/// `SubgroupBackend` or it carries everything, and its `check` is polled in waits within a host.
+/// `SubgroupBackend` or it carries everything, and waits within a host call its `poll()`, if it has
+/// one, to hear of failures on other hosts.
 /// If some rank cannot have shared memory, all use `Inner`, and rank 0 logs one warning.
 template <CollectiveBackend Inner>
 class SharedMemory {
@@ -237,7 +238,7 @@ class SharedMemory {
   void barrier_with_strangers(Watch& watch) {
     in_room([&] {
       team_->meeting().barrier(watch, [&] {
-        if constexpr (requires { inner_.check(watch); }) across_hosts([&] { inner_.check(watch); });
+        if constexpr (requires { inner_.poll(); }) across_hosts([&] { inner_.poll(); });
       });
     });
   }

@@ -8,8 +8,8 @@ shift 2
 support=$(dirname "$0")/../../support
 
 # Open MPI keeps much of what it allocates, and without recovery it ends the job with the first rank.
-export ASAN_OPTIONS=detect_leaks=0 OMPI_MCA_orte_enable_recovery=1
-export OMPI_MCA_orte_allowed_exit_without_sync=1
+export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+export OMPI_MCA_orte_enable_recovery=1 OMPI_MCA_orte_allowed_exit_without_sync=1
 launcher=("$support/mpirun.sh")
 [[ -n ${TWO_HOSTS:-} ]] && launcher=("$support/two_hosts.sh" "$TWO_HOSTS")
 

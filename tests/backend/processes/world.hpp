@@ -6,7 +6,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
+#include <fstream>
 #include <string>
 #include <thread>
 #include <utility>
@@ -76,6 +76,16 @@ inline backend::Any make_backend(Kind kind, MPI_Comm comm = MPI_COMM_WORLD,
   if (kind == Kind::shared) return SharedMpi(std::move(mpi));
   const int host = rank_in(comm) % (kind == Kind::two_hosts ? 2 : 3);
   return SharedMpi(std::move(mpi), {.host = "host " + std::to_string(host)});
+}
+
+/// The lines of this process's memory map that are gradsync's shared memory.
+inline std::vector<std::string> shared_mappings() {
+  std::vector<std::string> lines;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("/memfd:gradsync-") != std::string::npos) lines.push_back(line);
+  }
+  return lines;
 }
 
 /// The error of this type that `call` throws.

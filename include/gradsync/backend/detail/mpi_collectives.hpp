@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -240,14 +241,19 @@ class MpiCollectives {
   const std::byte* sum(const Team& team, Round& round, Strand& strand, ByteRange mine, DType dtype,
                        double scale) {
     std::byte* stage = team.row(round.out, team.me);
-    void* own = window_.present(strand, mine, stage);
+    std::byte* own = strand.find(mine);
+    if (own == nullptr) strand.read(mine, stage);
     for (std::size_t member = 0; member < team.ranks.size(); ++member) {
-      sources_[member] = member == team.me ? own : team.row(round.in, member);
+      sources_[member] = team.row(round.in, member);
     }
-    sum_into({{&own, 1}, sources_.data(), team.ranks.size()}, mine.size() / size_of(dtype), dtype,
-             scale);
-    if (own == stage) strand.write(mine, stage);
-    return static_cast<std::byte*>(own);
+    sources_[team.me] = own == nullptr ? stage : own;
+    std::byte* lent = window_.lend(strand, mine);
+    const std::array<void*, 2> targets{lent == nullptr ? stage : lent, own};
+    const bool both = lent == nullptr && own != nullptr;
+    sum_into({{targets.data(), both ? 2U : 1U}, sources_.data(), team.ranks.size()},
+             mine.size() / size_of(dtype), dtype, scale);
+    if (own == nullptr) strand.write(mine, stage);
+    return static_cast<std::byte*>(targets[0]);
   }
 
   /// Sends `data`, this rank's chunk, to every peer, and receives theirs.

@@ -39,7 +39,7 @@ inline bool mpi_is_running() noexcept {
   return started != 0 && ended == 0;
 }
 
-/// Set once some rank has failed to answer: `MPI_Finalize` would wait for it.
+/// Set once a wait has timed out: `MPI_Finalize` might then wait for a rank that never comes.
 inline std::atomic<bool> mpi_lost_a_rank = false;
 
 /// For memory that a pending request points to. A request that a peer has matched cannot be
@@ -148,12 +148,13 @@ class MpiLink {
   /// Tells every peer that this rank is waiting, and returns those that do not say the same.
   std::vector<int> roll_call() {
     fail();
+    mpi_lost_a_rank = true;
     if (!open_) return {};
     if (!std::exchange(answered_, true)) {
       pinned_->answer = {Notice::waiting, rank_, completed_, {}};
       MpiRequests requests = announce(pinned_->answer);
       waiting_[static_cast<std::size_t>(rank_)] = true;
-      deliver(requests, Seconds(1.2), [&] {
+      deliver(requests, Seconds(1), [&] {
         read_notices();
         return std::find(waiting_.begin(), waiting_.end(), false) == waiting_.end();
       });
@@ -162,7 +163,6 @@ class MpiLink {
     for (int r = 0; r < size_; ++r) {
       if (!waiting_[static_cast<std::size_t>(r)]) missing.push_back(r);
     }
-    if (!missing.empty()) mpi_lost_a_rank = true;
     return missing;
   }
 

@@ -21,7 +21,7 @@ namespace gradsync::detail {
 class MpiWindow {
  public:
   /// Rounds by which each stage of a pipeline runs ahead of the next.
-  static constexpr std::size_t lead = 2;
+  static constexpr std::size_t lead = 1;
   static constexpr std::size_t depth = (2 * lead) + 1;
   /// The most that a round receives. With many ranks, chunks shrink to fit.
   static constexpr std::size_t round_bytes = std::size_t{2} << 20U;
