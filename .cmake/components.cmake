@@ -6,6 +6,12 @@ function(gradsync_component name)
   target_link_libraries(gradsync::${name} INTERFACE gradsync::gradsync ${ARGN})
 endfunction()
 
+# CMake does not carry cxx_std_20 over to nvcc, and before 3.25.2 it has no cuda_std_20 for it.
+function(gradsync_cuda_component name)
+  gradsync_component(${name} CUDA::cudart ${CMAKE_DL_LIBS} ${ARGN})
+  target_compile_options(gradsync::${name} INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+endfunction()
+
 # Adds each named component whose dependency is found. For the others, gradsync_<name>_MISSING says
 # what is missing.
 macro(gradsync_add_components)
@@ -27,14 +33,14 @@ macro(gradsync_add_components)
       if(NOT CUDAToolkit_FOUND)
         set(gradsync_${gradsync_name}_MISSING "the CUDA Toolkit, 12.1 or later")
       elseif(gradsync_name STREQUAL "cuda")
-        gradsync_component(cuda CUDA::cudart)
+        gradsync_cuda_component(cuda)
       else()
         find_path(NCCL_INCLUDE_DIR nccl.h
                   HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES include)
         find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2
                      HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_LIBRARY_DIR} PATH_SUFFIXES lib)
         if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
-          gradsync_component(nccl CUDA::cudart ${NCCL_LIBRARY})
+          gradsync_cuda_component(nccl ${NCCL_LIBRARY})
           target_include_directories(gradsync::nccl INTERFACE ${NCCL_INCLUDE_DIR})
         else()
           set(gradsync_nccl_MISSING "NCCL (set NCCL_ROOT to its folder)")
