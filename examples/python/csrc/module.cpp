@@ -1,0 +1,156 @@
+// gradsync._C: a thin binding of the libtorch adapter. src/gradsync/_C.pyi has its interface.
+
+#include <unistd.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "settings.hpp"
+
+namespace gradsync::python {
+namespace {
+
+class Handle {
+ public:
+  explicit Handle(const py::object& setup) {
+    std::vector<Member> members;
+    for (auto& [name, tensor, sparse] :
+         setup.attr("members").cast<std::vector<std::tuple<std::string, at::Tensor, bool>>>()) {
+      members.push_back({std::move(name), std::move(tensor), sparse});
+    }
+    const auto device = setup.attr("device").cast<at::Device>();
+    Settings settings = settings_of(setup, python_);
+    backend::Any host = host_backend(setup.attr("group"), python_);
+    attachment_ = python_->released([&] {
+      return Attachment::create(members, backend_for(device, std::move(host)), std::move(settings));
+    });
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() { close(); }
+
+  void close() {
+    std::shared_ptr<Attachment> last = std::move(attachment_);
+    if (getpid() != process_) {
+      // A forked child has none of the threads that the destructor would wait for.
+      (void)new std::shared_ptr<Attachment>(std::move(last));
+      return;
+    }
+    python_->give_up();
+    const py::gil_scoped_release release;
+    last.reset();
+  }
+
+  /// Runs `work(attachment)` without the GIL.
+  template <class Work>
+  auto with(Work work) {
+    return python_->released([&, attachment = attachment_]() mutable {
+      const std::shared_ptr<Attachment> held = std::move(attachment);
+      if (!held) {
+        throw UsageError(
+            "this wrapper is closed: its module was wrapped again. Use the new wrapper.");
+      }
+      return work(*held);
+    });
+  }
+
+  py::object report() {
+    const auto [step, text] = with([](Attachment& self) {
+      const StepReport& last = self.report();
+      return std::pair(last, self.has_report() ? self.reducer().explain() : "");
+    });
+    if (text.empty()) return py::none();
+    py::list buckets;
+    for (const BucketReport& bucket : step.buckets) {
+      buckets.append(py::make_tuple(bucket.bytes_sent, bucket.overlapped, bucket.held_by,
+                                    bucket.time.count()));
+    }
+    using namespace pybind11::literals;
+    return py::dict("step"_a = step.step, "outcome"_a = static_cast<int>(step.outcome),
+                    "total_weight"_a = step.total_weight, "unused"_a = step.unused,
+                    "late"_a = step.late, "abandoned_by"_a = step.abandoned_by,
+                    "joined"_a = step.joined, "bytes_sent"_a = step.bytes_sent,
+                    "exposed"_a = step.exposed.count(), "hidden"_a = step.hidden.count(),
+                    "waited"_a = step.waited.count(), "buckets"_a = buckets, "text"_a = text);
+  }
+
+  /// Whether every rank has joined.
+  bool step(detail::Ending ending, Joined as = Joined::excluded) {
+    return with([&](Attachment& self) {
+      return self.step_without_pass(ending, as).outcome == Outcome::all_joined;
+    });
+  }
+
+ private:
+  std::shared_ptr<Interpreter> python_ = std::make_shared<Interpreter>();
+  std::shared_ptr<Attachment> attachment_;
+  pid_t process_ = getpid();
+};
+
+/// Binds a member of `Attachment` whose arguments and result pybind11 can convert.
+template <class Result, class... Arguments>
+auto method(Result (Attachment::*member)(Arguments...)) {
+  return [member](Handle& handle, Arguments... arguments) {
+    return handle.with([&](Attachment& self) { return (self.*member)(arguments...); });
+  };
+}
+
+void bind(py::module_& module) {
+#ifdef GRADSYNC_WITH_CUDA
+  module.attr("with_cuda") = true;
+#else
+  module.attr("with_cuda") = false;
+#endif
+  module.def("in_backward", &in_backward);
+  py::class_<Handle>(module, "Handle")
+      .def(py::init<const py::object&>())
+      .def("close", &Handle::close)
+      .def("report", &Handle::report)
+      .def("prepare", method(&Attachment::prepare))
+      .def("note_optimizer_step", method(&Attachment::note_optimizer_step))
+      .def("set_reducing", method(&Attachment::set_reducing))
+      .def("set_weight", method(&Attachment::set_weight))
+      .def("clear", method(&Attachment::clear))
+      .def("clear_main_grad", method(&Attachment::clear_main_grad))
+      .def("main_grad", method(&Attachment::main_grad))
+      .def("last_rank_with_data", method(&Attachment::last_rank_with_data))
+      .def("take_part", [](Handle& handle) { handle.step(detail::Ending::normal); })
+      .def("abandon", [](Handle& handle) { handle.step(detail::Ending::abandon); })
+      .def("step_joined",
+           [](Handle& handle, bool as_zeros) {
+             return handle.step(detail::Ending::joined,
+                                as_zeros ? Joined::zeros : Joined::excluded);
+           })
+      .def("positions",
+           [](Handle& handle) {
+             return handle.with([](Attachment& self) { return self.positions(); });
+           })
+      .def("note_forward",
+           [](Handle& handle, bool reduces, const std::vector<at::Tensor>& outputs) {
+             handle.with([&](Attachment& self) { self.note_forward(reduces, outputs); });
+           })
+      .def("broadcast",
+           [](Handle& handle, const py::object& state, int root) {
+             const std::vector<NamedTensor> tensors = named_tensors(state);
+             handle.with([&](Attachment& self) { self.broadcast(tensors, root); });
+           })
+      .def("track",
+           [](Handle& handle, const py::object& state) {
+             const std::vector<NamedTensor> tensors = named_tensors(state);
+             handle.with([&](Attachment& self) { self.track(tensors); });
+           })
+      .def("rebase", [](Handle& handle, const py::object& state) {
+        const std::vector<NamedTensor> tensors = named_tensors(state);
+        handle.with([&](Attachment& self) { self.rebase(tensors); });
+      });
+}
+
+}  // namespace
+}  // namespace gradsync::python
+
+PYBIND11_MODULE(_C, module) { gradsync::python::bind(module); }

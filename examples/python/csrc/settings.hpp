@@ -1,0 +1,126 @@
+#pragma once
+
+// Reads the `Setup` of gradsync/torch/_engine.py. The caller holds the GIL.
+
+#include <pybind11/chrono.h>
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "gradsync/adapters/torch/attachment.hpp"
+#include "gradsync/backend/c10d.hpp"
+#include "gradsync/backend/shared_memory.hpp"
+#include "gradsync/precision/int8_wire.hpp"
+#include "gradsync/precision/narrow_wire.hpp"
+#include "nccl.hpp"
+#include "policies.hpp"
+
+namespace gradsync::python {
+
+using namespace detail::autograd;
+
+inline std::vector<NamedTensor> named_tensors(const py::object& triples) {
+  std::vector<NamedTensor> tensors;
+  for (auto& [name, tensor, rule] :
+       triples.cast<std::vector<std::tuple<std::string, at::Tensor, int>>>()) {
+    tensors.push_back({std::move(name), std::move(tensor), static_cast<BufferRule>(rule)});
+  }
+  return tensors;
+}
+
+/// Another reference to an object that Python holds, whatever holder PyTorch has given its class.
+template <class T>
+c10::intrusive_ptr<T> retained(const py::object& object) {
+  return c10::intrusive_ptr<T>::unsafe_reclaim_from_nonowning(object.cast<T*>());
+}
+
+inline backend::Any host_backend(const py::object& group,
+                                 const std::shared_ptr<Interpreter>& python) {
+  if (group.is_none()) return backend::Threads();
+  backend::C10d gloo(retained<c10d::Store>(group.attr("store")), group.attr("rank").cast<int>(),
+                     group.attr("size").cast<int>(),
+                     [python, connect = share(group.attr("connect"))](
+                         const backend::C10d::Store& store, int rank, int size,
+                         std::chrono::milliseconds timeout) {
+                       return python->call([&] {
+                         return retained<c10d::Backend>((*connect)(store, rank, size, timeout));
+                       });
+                     });
+  if (!group.attr("shared_memory").cast<bool>()) return gloo;
+  return backend::SharedMemory(std::move(gloo), {group.attr("host").cast<std::string>()});
+}
+
+/// It may call the device, so the GIL is not needed.
+inline backend::Any backend_for(at::Device device, backend::Any host) {
+  if (!device.is_cuda()) return host;
+#ifdef GRADSYNC_WITH_CUDA
+  return nccl_over(std::move(host), device.index(), [device](std::size_t bytes) {
+    const auto tensor = std::make_shared<at::Tensor>(
+        at::empty({static_cast<std::int64_t>(bytes)}, at::TensorOptions(at::kByte).device(device)));
+    return Buffer(tensor, tensor->data_ptr());
+  });
+#else
+  throw UsageError(
+      "the parameters are on a GPU, but gradsync was built without CUDA. Install it again with "
+      "nvcc on the PATH and GRADSYNC_CUDA=1.");
+#endif
+}
+
+inline void choose_policies(Settings& settings, const py::object& setup,
+                            const std::shared_ptr<Interpreter>& python) {
+  const auto caps = setup.attr("caps").cast<std::vector<std::size_t>>();
+  const auto wire = setup.attr("wire").cast<std::string>();
+  if (const py::object hook = setup.attr("hook"); !hook.is_none()) {
+    const auto last = std::make_shared<LastBucket>();
+    settings.bucketing = WholeTensors{caps, last};
+    settings.wire = HookWire{python, share(hook), last};
+    settings.end_step = [last, then = std::move(settings.end_step)](bool is_root) {
+      last->end_step();
+      return then(is_root);
+    };
+    settings.shares_its_channel = true;
+    return;
+  }
+  if (setup.attr("caps_are_listed").cast<bool>()) {
+    settings.bucketing = WholeTensors{caps};
+  } else {
+    settings.bucketing = bucketing::ByArrival{caps.back(), caps.front()};
+  }
+  if (wire == "bf16") settings.wire = wire::Bf16{};
+  if (wire == "fp16") settings.wire = wire::Fp16{};
+  if (wire == "int8") settings.wire = wire::Int8{};
+}
+
+inline Settings settings_of(const py::object& setup, const std::shared_ptr<Interpreter>& python) {
+  Settings settings;
+  if (setup.attr("weighted").cast<bool>()) settings.options.reduction = Reduction::weighted_mean;
+  settings.options.wait.deadline = Seconds(setup.attr("deadline").cast<double>());
+  settings.options.wait.interrupted = [python] { return python->interrupted(); };
+  const auto place = setup.attr("place").cast<std::string>();
+  if (place == "copy") settings.place = Place::copy;
+  if (place == "main_grad") settings.place = Place::main_grad;
+
+  settings.rethrow = [python] { python->raise(); };
+  settings.begin_step = [python, call = share(setup.attr("begin_step"))] {
+    return python->call([&] { return (*call)().cast<bool>(); });
+  };
+  settings.take_added_mark = [python, call = share(setup.attr("take_added_mark"))](std::size_t i) {
+    return python->call([&] { return (*call)(i).cast<bool>(); });
+  };
+  settings.end_step = [python, call = share(setup.attr("end_step"))](bool is_root) {
+    return python->call([&] {
+      const py::object buffers = (*call)(is_root);
+      return buffers.is_none() ? std::nullopt : std::optional(named_tensors(buffers));
+    });
+  };
+  choose_policies(settings, setup, python);
+  return settings;
+}
+
+}  // namespace gradsync::python

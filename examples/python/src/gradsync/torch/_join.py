@@ -1,0 +1,40 @@
+"""Ranks that run out of data at different times."""
+
+from types import TracebackType
+
+from torch.distributed.algorithms.join import JoinHook
+
+from gradsync.torch._engine import Engine
+
+
+class Joining(JoinHook):
+    """A context manager of its own, and a hook for PyTorch's `Join`.
+
+    On its own it needs no collectives but the steps, so it has their deadline.
+    """
+
+    def __init__(self, engine: Engine, as_zeros: bool, enable: bool = True) -> None:
+        self._engine = engine
+        self._as_zeros = as_zeros
+        self._enable = enable
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._enable and kind is None:
+            self.post_hook(is_last_joiner=False)
+
+    def main_hook(self) -> None:
+        self._engine.handle.step_joined(self._as_zeros)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        engine = self._engine
+        while not engine.handle.step_joined(self._as_zeros):
+            pass
+        engine.broadcast_state(engine.handle.last_rank_with_data(), engine.options.broadcasts_buffers)

@@ -1,0 +1,103 @@
+"""`param.main_grad`, and a way to step a stock optimizer with it."""
+
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from gradsync.errors import UsageError
+
+if TYPE_CHECKING:
+    from gradsync.torch._engine import Engine
+
+_owners: dict[int, tuple["weakref.ref[Engine]", int]] = {}
+
+
+def _owner_of(parameter: nn.Parameter) -> "tuple[Engine, int] | None":
+    ref, index = _owners.get(id(parameter), (None, 0))
+    engine = ref() if ref is not None else None
+    if engine is None or engine.closed or engine.parameters[index] is not parameter:
+        return None
+    return engine, index
+
+
+class _Attribute:
+    """Looks a main grad up when it is asked for, so that no step spends time on setting them.
+
+    It also lets a fused kernel find zeroed memory in backward, while an unused parameter shows
+    `None`. For a parameter that is not ours it behaves like an ordinary attribute.
+    """
+
+    def __get__(self, parameter: nn.Parameter | None, _type: type | None = None) -> Any:
+        if parameter is None:
+            return self
+        if owner := _owner_of(parameter):
+            engine, index = owner
+            return engine.handle.main_grad(index, engine.in_forward)
+        try:
+            return vars(parameter)["main_grad"]
+        except KeyError:
+            raise AttributeError("'Parameter' object has no attribute 'main_grad'") from None
+
+    def __set__(self, parameter: nn.Parameter, value: Any) -> None:
+        if owner := _owner_of(parameter):
+            owner[0].assign_main_grad(owner[1], value)
+        else:
+            vars(parameter)["main_grad"] = value
+
+    def __delete__(self, parameter: nn.Parameter) -> None:
+        if _owner_of(parameter):
+            self.__set__(parameter, None)
+        elif vars(parameter).pop("main_grad", self) is self:
+            raise AttributeError("main_grad")
+
+
+def provide(engine: "Engine") -> None:
+    """Gives the engine's parameters their main grads."""
+    if not isinstance(vars(nn.Parameter).get("main_grad"), _Attribute):
+        nn.Parameter.main_grad = _Attribute()  # type: ignore[attr-defined]
+    for key in [key for key, (ref, _) in _owners.items() if ref() is None]:
+        del _owners[key]
+    for index, parameter in enumerate(engine.parameters):
+        _owners[id(parameter)] = weakref.ref(engine), index
+        # Megatron's layers look for this attribute before they set it.
+        vars(parameter)["grad_added_to_main_grad"] = False
+
+
+class MasterWeights:
+    """fp32 copies of a module's parameters, for an optimizer that reads `.grad`.
+
+    Make it after wrapping the module with `main_grad=True`, and after loading any checkpoint.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._pairs: dict[str, tuple[nn.Parameter, nn.Parameter]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                wide = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32))
+                self._pairs[name] = parameter, nn.Parameter(wide)
+        if not any(_owner_of(parameter) for parameter, _ in self._pairs.values()):
+            raise UsageError("MasterWeights needs a module that is wrapped with main_grad=True.")
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The copies. That of an fp32 parameter shares its memory."""
+        return ((name, master) for name, (_, master) in self._pairs.items())
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (master for _, master in self._pairs.values())
+
+    @torch.no_grad()
+    def step(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> None:
+        """Steps `optimizer` with the main grads, clipped if asked, and updates the module."""
+        for parameter, master in self._pairs.values():
+            own = getattr(parameter, "main_grad", parameter.grad)  # it may be on the ignore list
+            master.grad = None if own is None else own.to(master.dtype)
+        if max_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), max_norm)
+        optimizer.step()
+        for parameter, master in self._pairs.values():
+            if master.grad is not None:
+                parameter.copy_(master)
+            master.grad = None

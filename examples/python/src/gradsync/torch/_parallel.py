@@ -1,0 +1,299 @@
+"""The wrapper."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
+from torch.nn.parallel.distributed import _find_tensors
+
+from gradsync import _C
+from gradsync.errors import UsageError
+from gradsync.torch import _compat
+from gradsync.torch._engine import Engine
+from gradsync.torch._join import Joining
+from gradsync.torch._report import StepReport
+from gradsync.torch._setup import Options
+from gradsync.torch._structure import ignored_names
+
+_IS_A_COPY = (
+    "this wrapper is a copy, so it has no connection to other ranks and cannot train. "
+    "Wrap its .module again."
+)
+
+
+def _refuse_to_train(_gradient: torch.Tensor) -> None:
+    raise UsageError(_IS_A_COPY)
+
+
+class DistributedDataParallel(TorchDDP):
+    """PyTorch's `DistributedDataParallel`, for any pattern of forward and backward passes.
+
+    When `backward()` returns, each `.grad` is the mean over the ranks, or `None` if no rank used the
+    parameter. Every rank must run the same number of backward passes outside `no_sync()`.
+    Construction is collective. The positional arguments are DDP's, and the others are:
+
+    Args:
+        main_grad: Sum gradients in fp32, in `param.main_grad`. `.grad` stays `None`.
+        wire_dtype: Send gradients as `torch.bfloat16`, `torch.float16` or `torch.int8`.
+        weighted: Allow `set_weight` any weight, and not just 0 and 1.
+        buffer_rules: "broadcast", "mean", "sum_of_changes" or "local", by a buffer's name or a
+            pattern such as "*.running_mean". The first match counts.
+        deadline: The longest wait for other ranks, in seconds. By default the group's timeout.
+        overlap: Whether buckets leave while backward runs. By default they do if that is safe.
+        shared_memory: Whether ranks on one host sum from each other's memory.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: Any = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = True,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
+        *,
+        main_grad: bool = False,
+        wire_dtype: torch.dtype | None = None,
+        weighted: bool = False,
+        buffer_rules: Mapping[str, str] | None = None,
+        deadline: float | timedelta | None = None,
+        overlap: bool | None = None,
+        shared_memory: bool = True,
+    ) -> None:
+        nn.Module.__init__(self)
+        Joinable.__init__(self)
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"only a torch.nn.Module can be wrapped, not {type(module)}.")
+        _compat.refuse_arguments(
+            delay_all_reduce_named_params=delay_all_reduce_named_params,
+            param_to_hook_all_reduce=param_to_hook_all_reduce,
+            mixed_precision=mixed_precision,
+            lazy_bucket_allocation=lazy_bucket_allocation,
+        )
+        buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
+        if forward_sync_buffers is None:
+            forward_sync_buffers = buffers_at_start
+        options = Options(
+            process_group=_compat.choose_group(process_group, device_mesh),
+            bucket_cap_mb=bucket_cap_mb,
+            bucket_cap_mb_list=bucket_cap_mb_list,
+            bucket_views=gradient_as_bucket_view,
+            broadcasts_buffers=forward_sync_buffers,
+            main_grad=main_grad,
+            wire_dtype=wire_dtype,
+            weighted=weighted,
+            buffer_rules=dict(buffer_rules or {}),
+            deadline=deadline,
+            overlap=overlap,
+            shared_memory=shared_memory,
+        )
+        engine = Engine(module, options)
+        self._engine: Engine | None = engine
+        self.module = module
+        self.device = engine.device
+        self.device_type = engine.device.type
+        self.device_ids, self.output_device = _compat.choose_devices(
+            device_ids, output_device, engine.device
+        )
+        if init_sync:
+            engine.broadcast_state(0, buffers_at_start)
+        engine.on_step = _notifier_of(self)
+        self.require_backward_grad_sync = True
+
+        # For code that reads them off a DDP. `torch.compile` splits graphs at `bucket_bytes_cap`.
+        self.process_group = options.process_group
+        self.bucket_bytes_cap = max(options.caps)
+        self.dim = dim
+        self.find_unused_parameters = find_unused_parameters
+        self.static_graph = static_graph
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.parameters_to_ignore = ignored_names(module)
+        self.require_forward_param_sync = True
+        self.use_side_stream_for_tensor_copies = True
+        self.broadcast_bucket_size = 250 << 20
+        self.reducer: Any = _compat.ReducerStandIn(engine)
+        self.logger = None
+
+    # What is new
+
+    def set_weight(self, weight: float) -> None:
+        """Sets this rank's weight in the next step, such as its number of tokens. Then it is 1 again."""
+        if weight not in (0, 1) and not self._live.options.weighted:
+            raise UsageError(f"a weight of {weight} needs weighted=True in the constructor.")
+        self._live.handle.set_weight(float(weight))
+
+    def take_part(self, weight: float = 0) -> None:
+        """In place of `backward()`, for a rank with no batch: gets the other ranks' gradients.
+
+        With a weight, what this rank has accumulated under `no_sync()` counts too.
+        """
+        self.set_weight(weight)
+        self._live.handle.take_part()
+
+    def abandon(self) -> None:
+        """In place of `backward()`: every rank drops this step, and has no gradients."""
+        self._live.handle.abandon()
+
+    def report(self) -> StepReport | None:
+        """What happened in the last step, or `None` before the first."""
+        return self._live.report()
+
+    # DDP's interface
+
+    @torch._disable_dynamo(recursive=False)
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            device = torch.device(self.device_type, self.device_ids[0])
+            moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
+            inputs, kwargs = (moved[0][0], moved[1][0]) if moved[0] else ((), {})
+        # Inside backward this is a checkpoint's second run, which says nothing of the next pass.
+        trains = torch.is_grad_enabled() and not _C.in_backward()
+        self._before_forward(trains)
+        try:
+            with self._inside_ddp_forward():
+                output = self.module(*inputs, **kwargs)
+        finally:
+            if self._engine is not None:
+                self._engine.in_forward = False
+        if trains:
+            self._after_forward(output)
+        return output
+
+    @torch._disable_dynamo
+    def _before_forward(self, trains: bool) -> None:
+        engine = self._engine
+        if engine is None or _C.in_backward():
+            return
+        engine.check()
+        if trains and self._join_config.throw_on_early_termination:
+            Join.notify_join_context(self)
+        engine.in_forward = trains
+        engine.overlap.start_watching()
+
+    @torch._disable_dynamo
+    def _after_forward(self, output: Any) -> None:
+        outputs = [t for t in _find_tensors(output) if t.grad_fn is not None]
+        if self._engine is not None:
+            self._engine.overlap.stop_watching()
+            self._engine.handle.note_forward(self._reducing, outputs)
+        elif any(p.requires_grad for p in self.module.parameters()):
+            for tensor in outputs:
+                tensor.register_hook(_refuse_to_train)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also drops the main grads."""
+        if self._engine is not None and self._engine.options.main_grad:
+            self._engine.handle.clear()
+        super().zero_grad(set_to_none)
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return self._reducing
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, on: bool) -> None:
+        self._reducing = bool(on)
+        if self._engine is not None:
+            self._engine.handle.set_reducing(self._reducing)
+
+    @property
+    def forward_sync_buffers(self) -> bool:
+        return self._engine is not None and self._engine.options.broadcasts_buffers
+
+    @forward_sync_buffers.setter
+    def forward_sync_buffers(self, on: bool) -> None:
+        self._live.options.broadcasts_buffers = on
+
+    broadcast_buffers = forward_sync_buffers
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """Collective. Contributions that miss their bucket are repaired without the hook."""
+        if not callable(hook):
+            raise UsageError(f"a communication hook must be callable, and {hook!r} is not.")
+        self._live.install_hook(hook, state)
+        self.require_backward_grad_sync = self._reducing
+
+    def join(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> contextlib.AbstractContextManager[None]:
+        if throw_on_early_termination and self.process_group is not None:
+            return Join([self], enable, throw_on_early_termination=True)
+        return Joining(self._live, divide_by_initial_world_size, enable)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return _LeavingJoin(self, kwargs.get("divide_by_initial_world_size", True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_engine": None, "process_group": None, "reducer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+
+    @property
+    def _live(self) -> Engine:
+        if self._engine is None:
+            raise UsageError(_IS_A_COPY)
+        return self._engine
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {"module_name": type(self.module).__name__, "backend_name": "gradsync"}
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    # PyTorch's methods read these on their way to `self.reducer`, which refuses them.
+    _use_python_reducer = False
+    _delay_all_reduce_all_params = False
+    _require_manual_backward_finalization = False
+    _register_builtin_comm_hook = _compat.refusal("built-in hooks", "Use wire_dtype.")
+    _register_buffer_comm_hook = _compat.refusal("buffer hooks", "Use buffer_rules.")
+    _register_fused_optim = _compat.refusal("an optimizer in backward", "Step it afterwards.")
+
+
+def _notifier_of(wrapper: DistributedDataParallel) -> Callable[[], None]:
+    """Under PyTorch's `Join`, a rank with data must announce each step."""
+    ref = weakref.ref(wrapper)
+
+    def notify() -> None:
+        self = ref()
+        if self is not None and not self._join_config.throw_on_early_termination:
+            Join.notify_join_context(self)
+
+    return notify
+
+
+class _LeavingJoin(Joining):
+    """`Join` never takes back its configuration, which would announce steps for ever."""
+
+    def __init__(self, wrapper: DistributedDataParallel, as_zeros: bool) -> None:
+        super().__init__(wrapper._live, as_zeros)
+        self._wrapper = wrapper
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        super().post_hook(is_last_joiner)
+        Joinable.__init__(self._wrapper)

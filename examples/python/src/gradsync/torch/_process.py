@@ -1,0 +1,65 @@
+"""What the wrappers of one process share."""
+
+import atexit
+import functools
+import signal
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+if TYPE_CHECKING:
+    from gradsync.torch._engine import Engine
+
+_engines: list["weakref.ref[Engine]"] = []
+
+
+def engines() -> list["Engine"]:
+    """Those that are open, oldest first, which is one order on every rank."""
+    return [engine for ref in _engines if (engine := ref()) is not None and not engine.closed]
+
+
+def register(engine: "Engine") -> None:
+    _install_hooks()
+    _engines[:] = [weakref.ref(other) for other in [*engines(), engine]]
+
+
+@functools.cache
+def _install_hooks() -> None:
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_optimizer_step))
+    # While the interpreter is whole, since Gloo's threads may need it as they end.
+    atexit.register(_close_all)
+
+
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+    for engine in engines():
+        if any(id(p) in engine.ids for group in optimizer.param_groups for p in group["params"]):
+            engine.before_optimizer_step()
+
+
+def _close_all() -> None:
+    for engine in engines():
+        engine.close()
+
+
+def misses_ctrl_c() -> bool:
+    """Whether Ctrl-C would raise `KeyboardInterrupt`, but not on this thread."""
+    return (
+        threading.current_thread() is not threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+
+
+def collectives_so_far() -> int:
+    """A number that grows with each collective on any of PyTorch's process groups."""
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        for device in group._device_types:
+            try:
+                total += group._get_backend(device)._get_sequence_number_for_group()
+            except RuntimeError:  # a backend that does not count
+                continue
+    return total

@@ -1,0 +1,176 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <string>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "gradsync/adapters/torch/attachment.hpp"
+
+namespace gradsync {
+
+/// The settings of a `TorchReducer`. They must be the same on every rank.
+struct TorchOptions {
+  /// With `Launch::manual`, buckets wait for the end of backward: choose it on a GPU if other
+  /// collectives run in backward. `broadcast_parameters` also copies the buffers that are not
+  /// local.
+  Options reducer{.broadcast_parameters = true};
+  /// Sum in fp32 outside `.grad`, which stays empty. See `TorchReducer::main_grad`.
+  bool main_grad = false;
+  /// By the buffer's full name. Any other buffer is broadcast.
+  std::map<std::string, BufferRule> buffer_rules{};
+};
+
+/// Synchronises a module's gradients through autograd hooks: when `backward` returns, each `.grad`
+/// is reduced, or is undefined if no rank has used the parameter. It is a view that the next step
+/// overwrites. Buffers follow their rules at the same point, except one that a live graph has
+/// saved.
+///
+/// Each rank must run the same number of backward passes, accumulating ones aside. A pass that
+/// throws abandons its step. Errors leave `backward` as gradsync's own types. The hooks fall silent
+/// when the reducer is destroyed.
+class TorchReducer {
+ public:
+  /// Collective. The module must outlive the reducer, and must not be converted or moved.
+  TorchReducer(torch::nn::Module& module, backend::Any backend, const TorchOptions& options = {},
+               bucketing::Any bucketing = bucketing::ByArrival{}, wire::Any wire = {})
+      : members_(members_of(module)) {
+    using namespace detail::autograd;
+    const auto buffers = std::make_shared<const Buffers>(module, options);
+    Settings settings{.options = options.reducer,
+                      .place = options.main_grad ? Place::main_grad : Place::view,
+                      .bucketing = std::move(bucketing),
+                      .wire = std::move(wire)};
+    if (!buffers->all.empty()) {
+      settings.end_step = [buffers](bool /*is_root*/) { return buffers->writable(); };
+    }
+    attachment_ = Attachment::create(members_, std::move(backend), std::move(settings));
+    buffers_ = buffers;
+    attachment_->track(buffers->all);
+    if (options.reducer.broadcast_parameters) broadcast(0);
+  }
+
+  /// While on, backward passes only accumulate.
+  void set_accumulating(bool on) noexcept { attachment_->set_reducing(!on); }
+
+  /// This rank's weight in the next step. See `ReducerBase::set_weight`.
+  void set_weight(double weight) { attachment_->set_weight(weight); }
+
+  /// In place of a backward pass: takes part in a step with what the gradients hold, if anything.
+  const StepReport& take_part() { return attachment_->step_without_pass(detail::Ending::normal); }
+
+  /// In place of a backward pass: makes every rank drop the step.
+  const StepReport& abandon() { return attachment_->step_without_pass(detail::Ending::abandon); }
+
+  /// For a rank that is out of data: takes part in steps until every rank has joined. Then all get
+  /// the parameters and buffers of a rank that had data last.
+  void join(Joined as = Joined::excluded) {
+    while (attachment_->step_without_pass(detail::Ending::joined, as).outcome !=
+           Outcome::all_joined) {
+    }
+    broadcast(attachment_->last_rank_with_data());
+  }
+
+  /// With `TorchOptions::main_grad`: the parameter's sum, or an undefined tensor if it has none.
+  [[nodiscard]] at::Tensor main_grad(const at::Tensor& parameter) {
+    const auto found = std::ranges::find_if(
+        members_, [&](const auto& member) { return member.tensor.is_same(parameter); });
+    if (found == members_.end()) throw UsageError("main_grad needs a parameter of the module.");
+    return attachment_->main_grad(static_cast<std::size_t>(found - members_.begin()), false);
+  }
+
+  /// Drops all gradients. It is the only way to clear main grads.
+  void clear() { attachment_->clear(); }
+
+  /// The last step's report, and the same in words.
+  [[nodiscard]] const StepReport& report() { return attachment_->report(); }
+  [[nodiscard]] std::string explain() {
+    return detail::explain(report(), attachment_->reducer().parameters());
+  }
+
+ private:
+  using Member = detail::autograd::Member;
+  using NamedTensor = detail::autograd::NamedTensor;
+
+  /// A C++ module cannot replace a buffer, so these stay the module's own.
+  struct Buffers {
+    Buffers(const torch::nn::Module& module, const TorchOptions& options) {
+      const auto named = module.named_buffers();
+      for (const auto& [name, rule] : options.buffer_rules) {
+        if (!named.contains(name)) {
+          throw UsageError(detail::cat(detail::quote(name), " has a rule, but is not a buffer."));
+        }
+      }
+      std::unordered_set<const void*> seen;
+      for (const auto& item : named) {
+        const auto given = options.buffer_rules.find(item.key());
+        const auto rule =
+            given == options.buffer_rules.end() ? BufferRule::broadcast : given->second;
+        if (rule == BufferRule::local) continue;
+        if (!seen.insert(item.value().unsafeGetTensorImpl()).second) continue;
+        all.push_back({item.key(), item.value(), rule});
+      }
+      // `named` has a reference under each name, which will be gone.
+      for (const NamedTensor& buffer : all) {
+        const auto names = std::ranges::count_if(
+            named, [&](const auto& item) { return item.value().is_same(buffer.tensor); });
+        holders.push_back(buffer.tensor.use_count() - static_cast<std::size_t>(names));
+      }
+    }
+
+    /// One with more holders than it began with may be saved in a graph. A copy stands in for it,
+    /// so it keeps its value until a later step.
+    [[nodiscard]] std::vector<NamedTensor> writable() const {
+      std::vector<NamedTensor> result = all;
+      for (std::size_t i = 0; i < result.size(); ++i) {
+        at::Tensor& tensor = result[i].tensor;
+        if (tensor.use_count() > holders[i] + 1) tensor = tensor.clone();
+      }
+      return result;
+    }
+
+    std::vector<NamedTensor> all;
+    std::vector<std::size_t> holders;
+  };
+
+  static std::vector<Member> members_of(const torch::nn::Module& module) {
+    std::unordered_set<const void*> sparse;
+    const auto note = [&](const torch::nn::Module& layer) {
+      const auto* const table = layer.as<torch::nn::Embedding>();
+      const auto* const bag = layer.as<torch::nn::EmbeddingBag>();
+      if (table && table->options.sparse()) sparse.insert(table->weight.unsafeGetTensorImpl());
+      if (bag && bag->options.sparse()) sparse.insert(bag->weight.unsafeGetTensorImpl());
+    };
+    note(module);
+    for (const auto& layer : module.modules(/*include_self=*/false)) note(*layer);
+
+    std::vector<Member> members;
+    std::unordered_set<const void*> seen;
+    for (const auto& item : module.named_parameters()) {
+      const void* const identity = item.value().unsafeGetTensorImpl();
+      if (seen.insert(identity).second) {
+        members.push_back({item.key(), item.value(), sparse.contains(identity)});
+      }
+    }
+    return members;
+  }
+
+  void broadcast(int root) {
+    std::vector<NamedTensor> state = buffers_->all;
+    for (const Member& member : members_) state.push_back({member.name, member.tensor});
+    attachment_->broadcast(state, root);
+  }
+
+  std::vector<Member> members_;
+  std::shared_ptr<const Buffers> buffers_;
+  std::shared_ptr<detail::autograd::Attachment> attachment_;
+};
+
+}  // namespace gradsync

@@ -1,0 +1,212 @@
+#pragma once
+
+// Finds the end of the outermost backward pass, whether it returns or throws.
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace gradsync::detail::autograd {
+
+inline bool in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+/// Something that backward passes work on. Passes that are nested in each other count as one.
+class Participant : public std::enable_shared_from_this<Participant> {
+ public:
+  Participant() = default;
+  Participant(const Participant&) = delete;
+  Participant& operator=(const Participant&) = delete;
+  virtual ~Participant() = default;
+
+  /// Throws the exception in flight, in the form in which it should leave `backward`.
+  [[noreturn]] virtual void rethrow() const { throw; }
+
+ protected:
+  /// Takes part in the pass that this thread is running. The caller holds `mutex_`.
+  void enlist();
+
+  /// The first pass has begun. `mutex_` is held, here and in the next two.
+  virtual void begin_pass() = 0;
+  /// The last pass has ended. Each participant is told before any is asked to complete.
+  virtual void end_pass(bool threw) = 0;
+  /// After a pass that threw there is no caller to wait for, or to throw to.
+  virtual void complete_pass(bool threw) = 0;
+
+  [[nodiscard]] bool in_pass() const noexcept { return open_; }
+
+  /// Outside backward: ends a pass that threw between an inner pass and the outer one's notice.
+  void end_orphaned_pass() {
+    if (open_ && tasks_.empty() && !in_backward()) close(true);
+  }
+
+  /// Recursive, because a hook may call back into its reducer.
+  mutable std::recursive_mutex mutex_;
+
+ private:
+  friend class Task;
+
+  void close(bool threw) {
+    open_ = false;
+    end_pass(std::exchange(threw_, false) || threw);
+  }
+
+  static std::uint64_t next_serial() noexcept {
+    static std::atomic<std::uint64_t> count = 0;
+    return count++;
+  }
+
+  /// Construction is collective, so this order is the same on every rank.
+  std::uint64_t serial_ = next_serial();
+  std::uint64_t passes_ = 0;
+  std::vector<int> tasks_;
+  bool open_ = false;
+  bool threw_ = false;
+};
+
+/// The participants of one autograd graph task. The task's final callback owns it, so if that never
+/// runs, the destructor is what learns that the pass threw.
+class Task {
+ public:
+  explicit Task(int id) : id_(id) {}
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+
+  ~Task() {
+    {
+      const std::scoped_lock lock(registry().mutex);
+      registry().tasks.erase(id_);
+    }
+    try {
+      // An inner task dies as its `backward` call returns, inside the outer task.
+      const bool nested = torch::autograd::get_current_node() && in_backward();
+      if (nested) adopt(members_);
+      if (!returned_) leave(/*threw=*/true, /*nested=*/false);
+    } catch (...) {
+      // A reducer that has failed throws the same error from its next call.
+    }
+  }
+
+  static void join(int id, Participant& participant) {
+    const std::scoped_lock lock(registry().mutex);
+    std::weak_ptr<Task>& known = registry().tasks[id];
+    std::shared_ptr<Task> task = known.lock();
+    if (!task) {
+      known = task = std::make_shared<Task>(id);
+      torch::autograd::Engine::get_default_engine().queue_callback([task] { task->returned(); });
+    }
+    task->members_.push_back({participant.weak_from_this(), participant.passes_});
+  }
+
+ private:
+  struct Member {
+    std::weak_ptr<Participant> participant;
+    std::uint64_t pass = 0;
+  };
+
+  struct Registry {
+    std::mutex mutex;
+    std::unordered_map<int, std::weak_ptr<Task>> tasks;
+  };
+
+  /// Runs in the outer task. With several devices, another thread may destroy the inner one.
+  struct HandOver final : torch::autograd::FunctionPostHook {
+    explicit HandOver(std::vector<Member> inner) : members(std::move(inner)) {}
+    torch::autograd::variable_list operator()(
+        const torch::autograd::variable_list& outputs,
+        const torch::autograd::variable_list& /*inputs*/) override {
+      adopt(std::exchange(members, {}));
+      return outputs;
+    }
+    std::vector<Member> members;
+  };
+
+  static Registry& registry() {
+    static auto* const one = new Registry();  // autograd's threads may outlive static objects
+    return *one;
+  }
+
+  static void adopt(const std::vector<Member>& members) {
+    for (const Member& member : members) {
+      const auto participant = member.participant.lock();
+      if (!participant) continue;
+      const std::scoped_lock lock(participant->mutex_);
+      if (participant->open_ && participant->passes_ == member.pass) participant->enlist();
+    }
+  }
+
+  void returned() {
+    returned_ = true;
+    const auto outer = torch::autograd::get_current_node();
+    if (outer) outer->add_post_hook(std::make_unique<HandOver>(members_));
+    leave(/*threw=*/false, /*nested=*/static_cast<bool>(outer));
+  }
+
+  void leave(bool threw, bool nested) {
+    std::vector<std::shared_ptr<Participant>> all;
+    for (const Member& member : members_) {
+      if (auto participant = member.participant.lock()) all.push_back(std::move(participant));
+    }
+    // Ranks reach their reducers in any order, but must wait for them in one.
+    std::ranges::sort(all, {}, [](const auto& participant) { return participant->serial_; });
+
+    std::exception_ptr error;
+    std::shared_ptr<Participant> failed;
+    const auto attempt = [&](const std::shared_ptr<Participant>& participant, auto call) {
+      try {
+        const std::scoped_lock lock(participant->mutex_);
+        call();
+      } catch (...) {
+        if (error) return;
+        error = std::current_exception();
+        failed = participant;
+      }
+    };
+    std::vector<std::shared_ptr<Participant>> ended;
+    for (const auto& participant : all) {
+      attempt(participant, [&] {
+        std::erase(participant->tasks_, id_);
+        participant->threw_ |= threw;
+        if (nested || !participant->tasks_.empty()) return;
+        participant->close(false);
+        ended.push_back(participant);
+      });
+    }
+    for (const auto& participant : ended) {
+      attempt(participant, [&] { participant->complete_pass(threw); });
+    }
+    if (!error || threw) return;
+    try {
+      std::rethrow_exception(error);
+    } catch (...) {
+      failed->rethrow();
+    }
+  }
+
+  int id_;
+  std::vector<Member> members_;
+  bool returned_ = false;
+};
+
+inline void Participant::enlist() {
+  const int id = torch::autograd::get_current_graph_task_id();
+  if (std::ranges::find(tasks_, id) != tasks_.end()) return;
+  if (!open_) {
+    begin_pass();
+    open_ = true;
+    ++passes_;
+  }
+  tasks_.push_back(id);
+  Task::join(id, *this);
+}
+
+}  // namespace gradsync::detail::autograd

@@ -1,0 +1,122 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradsync/adapters/torch/gradient.hpp"
+#include "gradsync/adapters/torch/state.hpp"
+#include "gradsync/adapters/torch/watched.hpp"
+
+namespace gradsync::detail::autograd {
+
+/// A module's parameters, in the caller's order, and what is done to all of them at once.
+class Roster {
+ public:
+  struct Entry {
+    Watched parameter;
+    std::optional<Gradient> dense;  ///< Empty if its gradient is sparse, or it can have none.
+  };
+
+  /// Sets `pass.device`. Throws `UsageError` for a parameter that cannot be trained here.
+  Roster(std::span<const Member> members, Pass& pass) {
+    if (members.empty()) throw UsageError("the module has no parameters to synchronise.");
+    const auto trained = std::ranges::find_if(
+        members, [](const Member& member) { return member.tensor.requires_grad(); });
+    pass.device = (trained == members.end() ? members.front() : *trained).tensor.device();
+
+    entries_.reserve(members.size());
+    for (const Member& member : members) {
+      const at::Tensor& tensor = member.tensor;
+      const bool trainable = is_plain(tensor) && floating_type(tensor.scalar_type()) &&
+                             tensor.device() == pass.device && tensor.is_leaf() &&
+                             !tensor.is_inference();
+      Entry& entry = entries_.emplace_back(
+          Entry{{member, trainable ? accumulator_of(tensor) : NodePointer()}, std::nullopt});
+      entry.parameter.require_attached();
+      if (!trainable) continue;
+      if (member.sparse && pass.place != Place::main_grad) {
+        tables_.push_back({member.name, tensor});
+      } else {
+        entry.dense.emplace(pass, described_.size(), tensor);
+        described_.push_back(entry.dense->describe(member.name));
+        positions_.push_back(entries_.size() - 1);
+      }
+    }
+  }
+
+  [[nodiscard]] std::span<Entry> entries() noexcept { return entries_; }
+  [[nodiscard]] std::span<const NamedTensor> tables() const noexcept { return tables_; }
+  /// The reducer's parameters. It can be called once.
+  [[nodiscard]] std::vector<Parameter> take_description() noexcept { return std::move(described_); }
+  /// Where each of the reducer's parameters stands in the caller's list.
+  [[nodiscard]] const std::vector<std::size_t>& positions() const noexcept { return positions_; }
+
+  template <class Visit>
+  void for_each_dense(Visit visit) {
+    for (Entry& entry : entries_) {
+      if (entry.dense) visit(*entry.dense);
+    }
+  }
+
+  void require_attached() const {
+    for (const Entry& entry : entries_) entry.parameter.require_attached();
+  }
+
+  [[nodiscard]] bool any_trained() const {
+    return std::ranges::any_of(
+        entries_, [](const Entry& entry) { return entry.parameter.tensor().requires_grad(); });
+  }
+
+  [[nodiscard]] bool any_gradient() const {
+    return std::ranges::any_of(entries_, [](const Entry& entry) { return shown(entry).defined(); });
+  }
+
+  /// Takes every gradient away from the user. The caller makes the reducer drop its own.
+  void discard() {
+    for_each_dense([](Gradient& gradient) { gradient.discard(); });
+    for (const NamedTensor& table : tables_) table.tensor.mutable_grad().reset();
+    suspects_.clear();
+  }
+
+  /// Notes that the gradients hold a part of a pass that threw.
+  void suspect() {
+    suspects_.clear();
+    for (const Entry& entry : entries_) {
+      const at::Tensor gradient = shown(entry);
+      if (gradient.defined()) suspects_.push_back({&entry, gradient, version_of(gradient)});
+    }
+  }
+
+  /// Whether the user has left any of those as they were, rather than clearing them.
+  [[nodiscard]] bool take_suspicion() {
+    return std::ranges::any_of(std::exchange(suspects_, {}), [](const Suspect& suspect) {
+      return shown(*suspect.entry).is_same(suspect.gradient) &&
+             version_of(suspect.gradient) == suspect.version;
+    });
+  }
+
+ private:
+  struct Suspect {
+    const Entry* entry;
+    at::Tensor gradient;
+    std::int64_t version;
+  };
+
+  static at::Tensor shown(const Entry& entry) {
+    if (entry.dense) return entry.dense->shown();
+    return entry.parameter.accumulator() ? entry.parameter.tensor().mutable_grad() : at::Tensor();
+  }
+
+  std::vector<Entry> entries_;
+  std::vector<NamedTensor> tables_;
+  std::vector<Parameter> described_;
+  std::vector<std::size_t> positions_;
+  std::vector<Suspect> suspects_;
+};
+
+}  // namespace gradsync::detail::autograd
