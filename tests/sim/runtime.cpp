@@ -61,7 +61,8 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = sim::devices;
+  const char* fewer = std::getenv("GRADSYNC_SIM_DEVICES");
+  *count = fewer == nullptr ? sim::devices : std::clamp(std::stoi(fewer), 1, sim::devices);
   return cudaSuccess;
 }
 

@@ -8,3 +8,8 @@ target_compile_options(gradsync_sim PRIVATE -O1)
 target_include_directories(gradsync_sim PUBLIC ${sim}/include ${sim}/..)
 target_include_directories(gradsync_sim SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
 target_link_libraries(gradsync_sim PUBLIC gradsync::gradsync)
+
+# Thrust runs on its CPP system. CUDA 13 keeps it in a folder of its own.
+list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl)
+target_include_directories(gradsync_sim SYSTEM PUBLIC ${cccl})
+target_compile_definitions(gradsync_sim PUBLIC THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)

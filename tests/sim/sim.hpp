@@ -6,6 +6,7 @@
 // collective. It says nothing about speed, warps or the real NCCL.
 //
 // Ranks are threads, or processes if GRADSYNC_SIM_FOLDER names a folder that they share.
+// GRADSYNC_SIM_DEVICES lowers the number of devices that a program is told of.
 
 #include <cuda_runtime.h>
 

@@ -1,4 +1,5 @@
-#include <atomic>
+#include <mutex>
+#include <set>
 
 #include "gradsync/norm_group.hpp"
 #include "support/gpu_model.hpp"
@@ -6,24 +7,23 @@
 namespace gpu {
 namespace {
 
-// Returns how many steps had repairs. Ranks whose bits differ fail the next step's tag.
+// Returns how many steps had repairs. The digest of each step's bits is also the next step's tag,
+// which compares it between processes.
 std::size_t check_property(int ranks, const support::PropertyCase& test) {
-  std::atomic<std::size_t> repairs = 0;
+  std::mutex mutex;
+  std::set<std::uint64_t> digests;
+  std::size_t repairs = 0;
   once([&] {
     on_ranks(ranks, [&](const Rank& me) {
       const std::array<Queue, 3> queues;
       const auto result = support::run_property(me.backend(), test, {queues.begin(), queues.end()});
       CHECK_MESSAGE(result.failure.empty(), result.failure);
+      const std::scoped_lock lock(mutex);
+      digests.insert(result.digest);
       repairs = result.repairs;
-
-      backend::Nccl nccl = me.backend();
-      Watch watch;
-      nccl.open(watch);
-      std::array both{result.digest, ~result.digest};
-      nccl.combine_bits(both, watch);
-      CHECK((both[0] & both[1]) == 0);
     });
   });
+  CHECK(digests.size() == 1);
   return repairs;
 }
 
@@ -212,7 +212,7 @@ TEST_CASE("registered buckets work, and their storage may outlive the reducer" *
       }
       check_all(gradient, mean_value(me.size, 1, 0), queue);
 #ifdef GRADSYNC_SIMULATED
-      CHECK(sim::counts(me.rank).registered == 3);
+      CHECK(sim::counts(me.rank % device_count()).registered == 3);
 #endif
     });
   });

@@ -1,0 +1,5 @@
+// Every kernel of gradsync, for check_kernels.py.
+
+#include "gradsync/device/cuda/device.cuh"
+
+void instantiate() { const gradsync::CudaDevice device; }
