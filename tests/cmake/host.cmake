@@ -3,7 +3,7 @@ gradsync_test(host_tests NO_REGISTER SOURCES
   bucketing/bucketing_test.cpp core/float16_test.cpp core/trace_test.cpp cost_test.cpp
   device/host/loops_test.cpp engine/forecast_test.cpp faults_test.cpp misuse_test.cpp
   precision/precision_test.cpp property_test.cpp scale_test.cpp step_test.cpp support/heap.cpp
-  unused/policies_test.cpp)
+  unused/policies_test.cpp core/concepts_test.cpp)
 set_source_files_properties(support/heap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_test(NAME host COMMAND host_tests --test-suite-exclude=faults,scale)

@@ -43,17 +43,16 @@ using Bounds = std::span<const std::size_t>;
 /// if
 ///   queued work has failed, and `drain` also waits for that work.
 template <class B>
-concept CollectiveBackend =
-    std::move_constructible<B> && requires(B& backend, std::span<const View> views, View view,
-                                           std::span<std::uint64_t> words, Watch& watch) {
-      { backend.rank() } -> std::convertible_to<int>;
-      { backend.size() } -> std::convertible_to<int>;
-      { backend.device() } -> std::convertible_to<Device&>;
-      backend.all_reduce(views, 1.0, watch);
-      backend.broadcast(view, 0, watch);
-      backend.combine_bits(words, watch);
-      backend.abort(std::string_view());
-    };
+concept CollectiveBackend = requires(B& backend, std::span<const View> views, View view,
+                                     std::span<std::uint64_t> words, Watch& watch) {
+  { backend.rank() } -> std::convertible_to<int>;
+  { backend.size() } -> std::convertible_to<int>;
+  { backend.device() } -> std::convertible_to<Device&>;
+  backend.all_reduce(views, 1.0, watch);
+  backend.broadcast(view, 0, watch);
+  backend.combine_bits(words, watch);
+  backend.abort(std::string_view());
+} && std::move_constructible<B>;
 
 /// A backend that also moves slices, as sharding and the narrow wires need. Slices may differ in
 /// length, and may be empty.

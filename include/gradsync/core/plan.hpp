@@ -46,9 +46,9 @@ struct Shard {
 /// unless the policy has `bool follows_arrivals() const` and it returns true: then the reducer
 /// plans again from the observed order, after the first step and whenever that order drifts.
 template <class B>
-concept BucketingPolicy = std::move_constructible<B> && requires(const B& policy, PlanInput input) {
+concept BucketingPolicy = requires(const B& policy, PlanInput input) {
   { policy.plan(input) } -> std::same_as<Plan>;
-};
+} && std::move_constructible<B>;
 
 /// A bucketing under which each rank gets only its own shard of the result. `shards` is called once
 /// for each parameter. They ascend, cover it exactly, and name each rank at most once.

@@ -26,8 +26,8 @@ enum class Verdict : std::uint8_t {
 
 /// A pure function from an absence to a verdict. It may run on the communication thread.
 template <class U>
-concept UnusedPolicy = std::move_constructible<U> && requires(const U& policy, Absence absence) {
+concept UnusedPolicy = requires(const U& policy, Absence absence) {
   { policy.judge(absence) } -> std::same_as<Verdict>;
-};
+} && std::move_constructible<U>;
 
 }  // namespace gradsync

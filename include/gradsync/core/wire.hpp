@@ -96,18 +96,17 @@ class Exchange {
 /// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A
 /// `static constexpr traits()` turns a pair of policies that cannot work into a compile error.
 template <class W>
-concept Wire = std::move_constructible<W> &&
-               requires(W& wire, const W& constant, const BucketShape& shape, Exchange& exchange) {
-                 { constant.traits() } -> std::convertible_to<WireTraits>;
-                 { constant.scratch_bytes(shape) } -> std::convertible_to<std::size_t>;
-                 wire.reduce(exchange);
-               };
+concept Wire = requires(W& wire, const W& constant, const BucketShape& shape, Exchange& exchange) {
+  { constant.traits() } -> std::convertible_to<WireTraits>;
+  { constant.scratch_bytes(shape) } -> std::convertible_to<std::size_t>;
+  wire.reduce(exchange);
+} && std::move_constructible<W>;
 
 /// The floating-point type in which a parameter's gradient is summed, and a member `wire`.
 template <class P>
-concept PrecisionPolicy = std::move_constructible<P> && requires(const P& policy) {
+concept PrecisionPolicy = requires(const P& policy) {
   { policy.accumulation_type(DType::f32) } -> std::same_as<DType>;
   requires Wire<decltype(P::wire)>;
-};
+} && std::move_constructible<P>;
 
 }  // namespace gradsync
