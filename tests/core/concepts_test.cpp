@@ -19,4 +19,13 @@ constexpr bool can_be_held = (std::move_constructible<Holder<Erased>> && ...);
 
 static_assert(can_be_held<backend::Any, bucketing::Any, precision::Any, wire::Any, unused::Any>);
 
+// Like a block of an Eigen matrix: its elements need not follow each other.
+struct Strided {
+  [[nodiscard]] float* data() const;
+  [[nodiscard]] std::size_t size() const;
+};
+
+static_assert(!std::convertible_to<Strided, ConstView>);
+static_assert(std::convertible_to<std::span<float>, ConstView>);
+
 }  // namespace concepts_test

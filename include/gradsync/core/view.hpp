@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -58,6 +59,7 @@ struct BasicView {
       { container.data() } -> std::convertible_to<Void*>;
       requires Element<std::remove_pointer_t<decltype(container.data())>>;
       container.size();
+      { container.begin() } -> std::contiguous_iterator;  // a strided tensor has `data()` too
       requires !requires { ViewAdapter<std::remove_cvref_t<Container>>::view(container); };
     }
   BasicView(Container&& container) noexcept  // NOLINT(bugprone-forwarding-reference-overload)
