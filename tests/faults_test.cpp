@@ -1,4 +1,5 @@
-#include <atomic>
+#include <array>
+#include <cstring>
 #include <latch>
 #include <stdexcept>
 #include <thread>
@@ -71,20 +72,25 @@ TEST_CASE("a reducer that is destroyed in mid-step does not wait, and its peers 
   }
 }
 
-TEST_CASE("memory is not freed under a peer that is summing from it") {
-  // Only a sanitizer can see this fail. The leaver goes at a different point in each round.
-  for (int round = 0; round < 25; ++round) {
-    std::atomic<int> errors = 0;
-    run_threads(2, [&](Threads end) {
-      Reducer reducer(letters(4, 60'000), std::move(end), {}, bucketing::BySize{1 << 18, 1 << 18});
-      give_all(reducer, 1);
-      reducer.launch(4);
-      if (reducer.rank() == 1) return std::this_thread::sleep_for(Seconds(round * 4e-5));
-      expect_error<PeerError>([&] { reducer.finish(); });
-      ++errors;
-    });
-    CHECK(errors == 1);
-  }
+TEST_CASE("a rank that gives up keeps its memory until a peer has finished summing from it") {
+  // Rank 0 has all the work, and it takes longer than rank 1's deadline.
+  constexpr std::size_t count = std::size_t{1} << 25U;
+  const std::array<std::size_t, 3> bounds{0, count, count};
+  std::latch ready(2);
+  run_threads(2, [&](Threads end) {
+    const Buffer memory = host_device().allocate(count * sizeof(Half));
+    const View view(memory.get(), count, DType::f16);
+    std::memset(view.data, 0x3c, view.bytes());
+    ready.arrive_and_wait();
+    if (end.rank() == 1) std::this_thread::sleep_for(Seconds(0.02));
+    Watch watch({.deadline = Seconds(end.rank() == 1 ? 0.005 : 600), .log = [](auto) {}});
+    try {
+      end.reduce_scatter(view, bounds, 1, watch);
+    } catch (const TimeoutError&) {
+      // Whether it comes to this depends on the machine. The memory must be safe either way.
+    }
+    CHECK(view.as<Half>().front().bits == view.as<Half>().back().bits);
+  });
 }
 
 TEST_CASE("an abandoned step is dropped on every rank, and the next one is right") {

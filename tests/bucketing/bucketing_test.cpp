@@ -98,19 +98,17 @@ TEST_CASE("a frozen parameter has no memory, thaws when it is used, and freezes 
 }
 
 TEST_CASE("freezing moves no stable place, and thawing forgets what the memory held") {
-  Reducer reducer(letters(2), Threads());
+  std::vector<float> own(16);
+  std::vector<Parameter> model = letters(2);
+  model[0].gradient = own.data();
+  Reducer reducer(model, Threads());
   const View place = reducer.place(1);
-  give(reducer, 0, 5);
   reducer.set_frozen(0, true);
   reducer.finish();
-  reducer.gradient(0).as<float>()[0] = 77;
-  for (int step = 0; step < 2; ++step) {
-    reducer.clear();
-    reducer.finish();
-  }
   CHECK(reducer.parameters()[0].frozen);
   CHECK(reducer.gradient(1).data == place.data);
   reducer.clear();
+  own[0] = 77;
   give(reducer, 0, 2);
   reducer.finish();
   CHECK(value_of(reducer, 0) == 2);
