@@ -154,9 +154,9 @@ bench_stage() {
   seq -f 'tensor%g 256' "$tensors" >"$build/tiny.txt"
   sets+=("$build/tiny.txt")
   stage "4 kernel benchmarks" bench 455 "$bench" "${sets[@]}"
-  stage "4 PyTorch's foreach copy" foreach 472 \
+  [[ -n $torch_build ]] && stage "4 PyTorch's foreach copy" foreach 472 \
     "$python" "$root/bench/cuda/foreach_copy.py" --device "$device" "${sets[@]}"
-  grep -hE $'^[^\t]+\t[a-z0-9_]+\t[0-9.]+\t[0-9]+$' "$logs/bench.log" "$logs/foreach.log" |
+  grep -shE $'^[^\t]+\t[a-z0-9_]+\t[0-9.]+\t[0-9]+$' "$logs/bench.log" "$logs/foreach.log" |
     tee "$logs/times.tsv" | "$python" "$root/bench/cuda/ratios.py" | sed 's/^/4 /' >"$logs/ratios.tsv"
   if $rehearsal; then
     cut -f 1 "$logs/ratios.tsv" | while read -r title; do row "$title" "means nothing here" skipped; done
