@@ -29,7 +29,7 @@ for word in "$@"; do
   previous=$word
 done
 
-configure=(cmake -S "$root" -B "$build")
+configure=(cmake -S "$root" -B "$build" -DCMAKE_CXX_FLAGS_RELEASE=-O2)
 case $backend in
   mpi)
     command -v mpirun >/dev/null ||
@@ -75,16 +75,10 @@ fi
 # One process checks the input first, so that a mistake is reported once and not by every rank.
 "$program" --check "$@"
 
-# Open MPI's settings for one host, as any user, with more ranks than cores. Other MPIs ignore them.
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-: "${OMPI_MCA_rmaps_base_oversubscribe:=1}" "${PRTE_MCA_rmaps_default_mapping_policy:=:oversubscribe}"
-: "${OMPI_MCA_mpi_yield_when_idle:=1}" "${OMPI_MCA_pml:=ob1}" "${OMPI_MCA_btl:=self,vader}"
-: "${OMPI_MCA_oob_tcp_if_include:=lo}"
-export "${!OMPI_MCA_@}" "${!PRTE_MCA_@}"
-
 # mpirun takes a lone colon for the start of another program, so each value is joined to its flag.
 flags=()
 for word in "$@"; do
   if [[ $word == --* ]]; then flags+=("$word"); else flags[-1]+="=$word"; fi
 done
+source "$root/examples/mpi_on_one_host.sh"
 exec mpirun --bind-to none -n "$((10#$ranks))" "$program" "${flags[@]}" </dev/null
