@@ -73,8 +73,12 @@ TEST_CASE("a reducer that is destroyed in mid-step does not wait, and its peers 
 }
 
 TEST_CASE("a rank that gives up keeps its memory until a peer has finished summing from it") {
-  // Rank 0 has all the work, and it takes longer than rank 1's deadline.
+// Rank 0 has all the work, and it takes longer than rank 1's deadline.
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  constexpr std::size_t count = std::size_t{1} << 20U;
+#else
   constexpr std::size_t count = std::size_t{1} << 25U;
+#endif
   const std::array<std::size_t, 3> bounds{0, count, count};
   std::latch ready(2);
   run_threads(2, [&](Threads end) {

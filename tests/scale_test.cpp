@@ -5,6 +5,7 @@ using namespace support;
 TEST_CASE("64 ranks with 100,000 parameters are right" * doctest::test_suite("scale")) {
   constexpr std::size_t count = 100'000;
   std::vector<Parameter> model;
+  model.reserve(count);
   for (std::size_t i = 0; i < count; ++i) model.push_back({"p" + std::to_string(i), {2}});
   run_threads(64, [&](Threads end) {
     Reducer reducer(model, std::move(end));

@@ -147,6 +147,7 @@ TEST_CASE("contributions come from several threads, also to one parameter") {
       const int writers = 2 + (step % 3);
       {
         std::vector<std::jthread> threads;
+        threads.reserve(4);
         for (int t = 0; t < writers; ++t) {
           threads.emplace_back([&, t] {
             for (ParamId id = 5; id-- > 0;) {

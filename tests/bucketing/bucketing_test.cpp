@@ -19,7 +19,7 @@ std::vector<Ids> ids_of(const Plan& plan) {
 }  // namespace
 
 TEST_CASE("by size: a small first bucket, full ones, and then shrinking ones") {
-  const Reducer reducer(letters(25), Threads(), {}, bucketing::BySize{8 * 64, 64});
+  const Reducer reducer(letters(25), Threads(), {}, bucketing::BySize{512, 64});
   std::vector<std::size_t> lengths;
   for (const Bucket& bucket : reducer.plan()) lengths.push_back(bucket.size());
   CHECK(lengths == std::vector<std::size_t>{1, 8, 8, 4, 2, 1, 1});

@@ -214,7 +214,8 @@ TEST_CASE("the plain wire gives the same bits whatever the bucket size") {
     run_threads(3, [&](Threads end) {
       Reducer reducer(letters(3, 777), std::move(end), {}, bucketing::BySize{cap, cap});
       for (ParamId id = 0; id < 3; ++id) {
-        reducer.add(id, random_numbers(777, DType::f32, id + (10U * reducer.rank())).view());
+        reducer.add(
+            id, random_numbers(777, DType::f32, id + (std::size_t{10} * reducer.rank())).view());
       }
       reducer.finish();
       if (reducer.rank() == 0) results.push_back(copy_of(reducer.gradient(1)));

@@ -21,6 +21,7 @@ using backend::Threads;
 inline std::vector<Parameter> letters(std::size_t parameters, std::int64_t count = 16,
                                       DType dtype = DType::f32) {
   std::vector<Parameter> model;
+  model.reserve(parameters);
   for (std::size_t i = 0; i < parameters; ++i) {
     model.push_back({std::string(1, static_cast<char>('a' + i)), {count}, dtype});
   }

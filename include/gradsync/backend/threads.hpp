@@ -215,6 +215,7 @@ void run_threads(int ranks, RankMain rank_main) {
     std::vector<std::jthread> threads;
     // Destroyed first: if a thread cannot be started, the others learn that its rank is gone.
     std::vector<backend::Threads> ends = backend::Threads::group(ranks);
+    threads.reserve(ends.size());
     for (std::size_t r = 0; r < ends.size(); ++r) {
       threads.emplace_back([&, r, end = std::move(ends[r])]() mutable {
         try {

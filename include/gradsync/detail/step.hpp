@@ -285,7 +285,8 @@ class Step : public BetweenSteps {
     ParamId id = 0;
     while (!parts_.intake[id].carried) ++id;
     misuse(id, "still has the last step's gradient, which cannot carry over with ", obstacle,
-           ". Call clear first.");
+           ". Call clear first",
+           parts_.intake[id].stable ? ", or assume_cleared if you zeroed it yourself." : ".");
   }
 
   void require_no_open_slot(const char* call) const {
