@@ -1,0 +1,118 @@
+"""Includes point one way, and a third-party library is included only where it belongs."""
+
+import re
+import unittest
+from graphlib import CycleError, TopologicalSorter
+
+from tools import LIBRARY, headers
+
+POLICIES = {"bucketing", "precision", "unused"}
+BASE = {"core", "engine", "device"}
+# What each layer may include besides itself. "top" is the headers that are in no folder.
+BELOW = {
+    "core": set(),
+    "engine": {"core"},
+    "device": {"core"},
+    **{family: BASE for family in (*POLICIES, "backend")},
+    "detail": BASE | POLICIES | {"backend"},
+    "top": BASE | POLICIES | {"backend", "detail"},
+    "adapters": BASE | POLICIES | {"backend", "detail", "top"},
+    "testing": BASE | POLICIES | {"backend", "detail", "top"},
+}
+# The headers that may reach each library, directly or through another header.
+THIRD_PARTY = {
+    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi_)",
+    r"nccl\.h": r"backend/nccl",
+    r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|backend/nccl|step_graph\.cuh",
+    r"thrust/": r"adapters/thrust",
+    r"dlpack/": r"adapters/dlpack",
+    r"(torch|ATen|c10)/": r"adapters/torch|backend/c10d",
+    r"(sys|linux)/|(unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h": r"(?!core|engine)",
+}
+STANDARD = r"[a-z_]+$"
+
+
+def layer(header: str) -> str:
+    if header == "version.hpp":
+        return "core"
+    return header.split("/")[0] if "/" in header else "top"
+
+
+def direction_faults(header: str, included: str) -> list[str]:
+    source, target = layer(header), layer(included)
+    faults = []
+    if header != "gradsync.hpp" and target not in BELOW[source] | {source}:
+        faults.append(f"{source} may not include {target}")
+    if (
+        source == "detail"
+        and target in POLICIES | {"backend"}
+        and not included.endswith("/any.hpp")
+    ):
+        faults.append("detail may name no concrete policy")
+    if included.endswith(".cuh") and not header.endswith(".cuh"):
+        faults.append("only a .cuh header may need nvcc")
+    return [f"{header} includes {included}: {fault}" for fault in faults]
+
+
+def faults_of(texts: dict[str, str]) -> list[str]:
+    includes = {
+        name: re.findall(r'^\s*#\s*include [<"](.+)[>"]', text, re.M)
+        for name, text in texts.items()
+    }
+    ours = {
+        name: [path.removeprefix("gradsync/") for path in paths if path.startswith("gradsync/")]
+        for name, paths in includes.items()
+    }
+    faults = [f"{name} is in no known layer" for name in texts if layer(name) not in BELOW]
+    faults += [
+        f"{a} includes {b}, which is missing" for a in ours for b in ours[a] if b not in ours
+    ]
+    try:
+        order = list(TopologicalSorter(ours).static_order())
+    except CycleError as error:
+        return [f"a cycle: {error.args[1]}"]
+    if faults:
+        return faults
+
+    reached: dict[str, set[str]] = {}
+    for name in order:
+        foreign = {path for path in includes[name] if not re.match(f"gradsync/|{STANDARD}", path)}
+        reached[name] = foreign.union(*(reached[other] for other in ours[name]))
+        for other in ours[name]:
+            faults += direction_faults(name, other)
+        for path in sorted(reached[name]):
+            homes = [home for library, home in THIRD_PARTY.items() if re.match(library, path)]
+            if not any(re.match(home, name) for home in homes):
+                faults.append(f"{name} may not depend on <{path}>")
+    return faults
+
+
+class Layers(unittest.TestCase):
+    def setUp(self):
+        self.texts = {header: (LIBRARY / header).read_text() for header in headers()}
+
+    def test_the_library_keeps_the_rules(self):
+        self.assertEqual(faults_of(self.texts), [])
+
+    def test_each_kind_of_breach_is_found(self):
+        for header, included, words in (
+            ("core/report.hpp", "gradsync/engine/bits.hpp", "core may not include engine"),
+            ("device/element.hpp", "gradsync/engine/bits.hpp", "device may not include engine"),
+            ("unused/any.hpp", "gradsync/bucketing/groups.hpp", "unused may not include bucketing"),
+            ("reducer.hpp", "gradsync/adapters/span.hpp", "top may not include adapters"),
+            ("detail/step.hpp", "gradsync/precision/int8_wire.hpp", "no concrete policy"),
+            ("backend/nccl/monitor.hpp", "gradsync/device/cuda/device.cuh", "may need nvcc"),
+            ("core/dtype.hpp", "gradsync/core/view.hpp", "a cycle"),
+            ("core/dtype.hpp", "gradsync/core/nothing.hpp", "is missing"),
+            ("backend/threads.hpp", "mpi.h", "backend/threads.hpp may not depend on <mpi.h>"),
+            ("gradsync.hpp", "gradsync/backend/mpi.hpp", "gradsync.hpp may not depend on <mpi.h>"),
+            ("adapters/span.hpp", "boost/span.hpp", "may not depend on <boost/span.hpp>"),
+            ("engine/bits.hpp", "unistd.h", "may not depend on <unistd.h>"),
+        ):
+            with self.subTest(words):
+                broken = {**self.texts, header: f'#include "{included}"\n{self.texts[header]}'}
+                self.assertIn(words, "\n".join(faults_of(broken)))
+
+
+if __name__ == "__main__":
+    unittest.main()
