@@ -90,7 +90,7 @@ TEST_CASE("a bad sparse contribution is refused by name, and loses nothing") {
 TEST_CASE("ranks with different or impossible tables all get the same error") {
   run_threads(3, [](backend::Threads end) {
     const bool odd = end.rank() == 2;
-    const auto build = [&](Parameter table, const SparseOptions& options) {
+    const auto build = [&](const Parameter& table, const SparseOptions& options) {
       return [&, table, options] { SparseReducer({table}, end.duplicate(), options); };
     };
     CHECK_MENTIONS(message_of<MismatchError>(build({"t", {odd ? 9 : 8, 2}}, {})),

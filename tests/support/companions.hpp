@@ -82,6 +82,6 @@ std::string message_of(const std::function<void()>& call) {
 
 #define CHECK_MENTIONS(text, words)                                         \
   do {                                                                      \
-    const std::string whole_text = (text);                                  \
+    const std::string& whole_text = (text);                                 \
     CHECK_MESSAGE(whole_text.find(words) != std::string::npos, whole_text); \
   } while (false)

@@ -79,6 +79,7 @@ namespace testing {
 inline Report check_bucketing(const bucketing::Any& policy,
                               const std::vector<Parameter>& model = {}) {
   std::vector<detail::PlanCase> cases;
+  cases.reserve(30);
   for (std::size_t seed = 0; seed < 30; ++seed) {
     cases.emplace_back(model.empty() ? detail::sample_model(seed) : model, seed,
                        policy.follows_arrivals());

@@ -17,6 +17,7 @@ inline std::vector<Parameter> sample_model(std::size_t seed) {
       {{}, {0, 3}, {1}, {7}, {768}, {64, 3, 3, 3}, {768, 3072}, {50257, 2048}}};
   constexpr std::array parts{"weight", "bias", "norm.weight", "norm.bias"};
   std::vector<Parameter> model;
+  model.reserve(32);
   for (std::size_t id = 0; id < 32; ++id) {
     model.push_back({cat("layer", id / 4, ".", parts[id % 4]), shapes[draw(8, seed, id, 0)],
                      seed % 2 == 0 ? DType::f32 : static_cast<DType>(draw(4, seed, id, 1))});
