@@ -73,8 +73,8 @@ stage() {
 build_all() {
   local flags=() targets
   if $rehearsal; then
-    flags+=(-S "$root" -DGRADSYNC_BUILD_TESTS=ON -DGRADSYNC_TEST_AREAS=cuda -DCMAKE_CXX_FLAGS=-O1
-      "-DDOCTEST_INCLUDE_DIR=$bundle/include")
+    flags+=(-S "$root" -DGRADSYNC_BUILD_TESTS=ON "-DGRADSYNC_TEST_AREAS=cuda;cuda_programs"
+      -DCMAKE_CXX_FLAGS=-O1 "-DDOCTEST_INCLUDE_DIR=$bundle/include")
     export GRADSYNC_SIM_DEVICES=1
     targets=(simulated_tests simulated_slurm simulated_train simulated_bench train_threads)
     tests=$build/tests/simulated_tests slurm=$build/tests/simulated_slurm

@@ -3,6 +3,9 @@
 #include "gradsync/adapters/thrust.hpp"
 
 #include <doctest/doctest.h>
+#include <thrust/copy.h>
+
+#include <vector>
 
 #include "gradsync/reducer.hpp"
 #ifdef __CUDACC__
@@ -31,7 +34,9 @@ TEST_CASE("a thrust::device_vector is a gradient, and a parameter's own gradient
   reducer.add(0, part);
   reducer.add(0, part);
   reducer.finish();
-  CHECK(static_cast<float>(sum[4]) == 3);
+  std::vector<float> result(5);
+  thrust::copy(sum.begin(), sum.end(), result.begin());
+  CHECK((result == std::vector<float>(5, 3)));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "sim/memory.hpp"
 
+#include <iterator>
 #include <tuple>
 
 namespace sim {
@@ -30,9 +31,9 @@ Memory::Block* Memory::find(std::uintptr_t address) {
   };
   if (has(recent_[0])) return recent_[0];
   if (has(recent_[1])) return recent_[1];
-  auto after = blocks_.upper_bound(address);
-  if (after == blocks_.begin() || !has(&(--after)->second)) return nullptr;
-  recent_ = {&after->second, recent_[0]};
+  const auto after = blocks_.upper_bound(address);
+  if (after == blocks_.begin() || !has(&std::prev(after)->second)) return nullptr;
+  recent_ = {&std::prev(after)->second, recent_[0]};
   return recent_[0];
 }
 

@@ -1,4 +1,5 @@
 # Link gradsync_sim in place of gradsync::nccl to build CUDA code with the host compiler.
+include_guard()
 set(sim ${CMAKE_CURRENT_LIST_DIR})
 add_library(gradsync_sim STATIC
   ${sim}/collectives.cpp ${sim}/graph.cpp ${sim}/memory.cpp ${sim}/nccl.cpp ${sim}/runtime.cpp

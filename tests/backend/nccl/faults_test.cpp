@@ -131,6 +131,20 @@ TEST_CASE("an asynchronous NCCL error reaches every rank, and a new reducer then
   }
 }
 
+TEST_CASE("a collective that ends in an error is not taken for one that succeeded") {
+  on_each_schedule([] {
+    backend::Nccl nccl(backend::Threads{});
+    Watch watch;
+    nccl.open(watch);
+    const Tensor data(Values{1}, DType::f32);
+    sim::break_link(0, /*hangs=*/false);
+    check_throws<BackendError>("remote error", [&] {
+      nccl.all_reduce({&data.view, 1}, 1, watch);
+      nccl.drain(watch);
+    });
+  });
+}
+
 TEST_CASE("destroying a reducer with buckets in flight frees nothing early, and tells the peers") {
   on_each_schedule([] {
     std::latch gone(1);

@@ -56,6 +56,17 @@ TEST_CASE("the norm has the same bits at any alignment, and shows a non-finite e
   });
 }
 
+TEST_CASE("measuring covers a tensor of more tiles than it has blocks") {
+  once([] {
+    CudaDevice device;
+    const Tensor data((detail::gpu::MeasureBody::most_blocks * 2048) + 5, DType::f64);
+    ok(cudaMemsetAsync(data.view.data, 0, data.view.bytes(), nullptr));
+    fill(data.view.slice(0, 1), 3);
+    fill(data.view.slice(data.view.count - 1, 1), 4);
+    CHECK(measured(device, {data.view}, 1) == 25);
+  });
+}
+
 TEST_CASE("measuring on two streams at once gives each its own norm") {
   on_each_schedule([] {
     CudaDevice device;
@@ -139,6 +150,25 @@ TEST_CASE("held memory outlives the work that reads it, and is then released") {
     }
     CHECK(watched.back().expired());
     CHECK((values_of(sum.view, reader) == Values(50, 150)));
+  });
+}
+
+TEST_CASE("memory of a caching allocator is neither used nor given back while others work on it") {
+  on_each_schedule([] {
+    const Queue callers;
+    const Queue ours;
+    CudaDevice device({}, [&](std::size_t bytes) {
+      const Temporary last_use(bytes, DType::u8, 0, callers);
+      return Buffer(last_use.owner, last_use.view.data);
+    });
+    const Tensor copy(4, DType::f32);
+    {
+      const Buffer memory = device.allocate(16);
+      const View view(memory.get(), 4, DType::f32, Memory::cuda);
+      fill(view, 2, ours);
+      device.transfer(Transfer{copy.view, view}, ours);
+    }
+    CHECK((values_of(copy.view, ours) == Values(4, 2)));
   });
 }
 
