@@ -27,6 +27,4 @@ if(TARGET Eigen3::Eigen)
 endif()
 
 # dlpack, libtorch and python are projects of their own.
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/policies/CMakeLists.txt)
-  add_subdirectory(policies)
-endif()
+add_subdirectory(policies)

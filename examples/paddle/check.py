@@ -38,7 +38,9 @@ def reference(model: Model, step: int) -> dict[str, npt.NDArray[np.float64]]:
 def worst_error(model: Model, step: int, ranks: list[Saved]) -> float:
     for name, parameter in model.named_parameters():
         weights = [saved[f"{step}/weight/{name}"] for saved in ranks]
-        require(np.array_equal(*weights), f"step {step}: the replicas of {name} differ")
+        require(
+            np.array_equal(weights[0], weights[1]), f"step {step}: the replicas of {name} differ"
+        )
         parameter.set_value(paddle.to_tensor(weights[0]).astype("bfloat16"))
 
     expected = reference(model, step)

@@ -10,7 +10,7 @@ MICRO_BATCHES = 3
 WIDTH = 64
 
 
-class Linear(paddle.nn.Layer):
+class Linear(paddle.nn.Layer):  # type: ignore[misc, unused-ignore]
     """bf16 weights, which get bf16 gradients.
 
     Paddle's CPU build has no bf16 matmul, add or tanh, so the arithmetic is cast to fp32.
@@ -29,7 +29,7 @@ class Linear(paddle.nn.Layer):
         return x @ self.weight.astype("float32") + self.bias.astype("float32")
 
 
-class Model(paddle.nn.Layer):
+class Model(paddle.nn.Layer):  # type: ignore[misc, unused-ignore]
     """Only rank 1 uses `side`, and no rank uses `spare`."""
 
     def __init__(self, seed: int) -> None:

@@ -37,7 +37,7 @@ def train(folder: Path) -> None:
     reducer = attach(model, backend)
     parameters = dict(model.named_parameters())
 
-    # Paddle's CPU optimizers have no bf16 kernels, so they update fp32 master weights.
+    # The optimizer works on fp32 master weights, which keep updates too small for bf16.
     masters = {name: paddle.nn.Parameter(p.astype("float32")) for name, p in parameters.items()}
     optimizer = paddle.optimizer.AdamW(0.01, parameters=list(masters.values()))
 

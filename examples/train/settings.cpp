@@ -13,6 +13,7 @@ Trains a byte-level language model on several ranks, and prints a sample of its 
   --text FILE          what to learn (default: the repository's LICENSE)
   --ranks N            1 to 64 (default: 2); the global batch stays the same
   --steps S            optimizer steps (default: 200)
+  --batch B            examples in a step, over all ranks: 64 to 65536 (default: 240)
   --backend NAME       threads (default), mpi or nccl
   --no-shared-memory   with mpi: send every byte through MPI
   --main-grad          bf16 weights and gradients, summed in fp32
@@ -96,6 +97,8 @@ Settings parse_settings(std::span<char* const> arguments, std::string_view backe
       settings.ranks = parse_number(flag, value(), 1, most_ranks);
     } else if (flag == "--steps") {
       settings.steps = parse_number(flag, value(), 1, 100'000'000);
+    } else if (flag == "--batch") {
+      settings.batch = parse_number(flag, value(), most_ranks, 65536);
     } else if (flag == "--wire") {
       settings.wire = parse_wire(value());
     } else if (flag == "--backend") {

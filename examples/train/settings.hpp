@@ -18,6 +18,7 @@ struct Settings {
   std::string trace;
   int ranks = 0;  ///< 0 if it was not given.
   int steps = 200;
+  int batch = 240;
   Wire wire = Wire::fp32;
   bool main_grad = false;
   bool sharded = false;

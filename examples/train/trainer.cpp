@@ -20,8 +20,6 @@ namespace {
 
 namespace gs = gradsync;
 
-constexpr std::size_t global_batch = 240;
-
 // The flags choose the policies, so they are the type-erased ones.
 using Reducer =
     gs::Reducer<gs::bucketing::Any, gs::precision::Any, gs::unused::KeepAbsent, gs::backend::Any>;
@@ -140,14 +138,12 @@ class Replica {
 
 // Every rank draws the whole global batch and keeps its share, so that the number of ranks does not
 // change what is learnt.
-std::vector<Example> draw_batch(std::string_view text, std::mt19937_64& random, int rank,
-                                int ranks) {
+std::vector<Example> draw_batch(std::string_view text, int global_batch, std::mt19937_64& random,
+                                const gs::ReducerBase& reducer) {
   std::vector<Example> batch;
-  for (std::size_t i = 0; i < global_batch; ++i) {
+  for (int i = 0; i < global_batch; ++i) {
     const std::size_t position = random() % text.size();
-    if (std::cmp_equal(i % static_cast<std::size_t>(ranks), rank)) {
-      batch.push_back(example_at(text, position));
-    }
+    if (i % reducer.size() == reducer.rank()) batch.push_back(example_at(text, position));
   }
   return batch;
 }
@@ -163,7 +159,7 @@ void train_rank(const Settings& settings, std::string_view text, gs::backend::An
 
   std::mt19937_64 random(3);
   for (int step = 0; step < settings.steps; ++step) {
-    const std::vector<Example> batch = draw_batch(text, random, reducer.rank(), reducer.size());
+    const std::vector<Example> batch = draw_batch(text, settings.batch, random, reducer);
     const gs::StepReport& report = replica.step(batch, learning_rate(step, settings.steps));
     if (progress) progress->after_step(report);
   }

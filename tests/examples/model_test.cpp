@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -9,8 +10,12 @@ namespace {
 
 TEST_CASE("the trainer's backward pass agrees with finite differences of its loss") {
   train::Model model;
-  std::vector<train::Example> batch;
-  for (std::size_t i = 0; i < 6; ++i) batch.push_back(train::example_at("a banana", i));
+  // At the initial weights tanh is so nearly straight that a wrong derivative would pass.
+  for (train::Matrix& matrix : model.parameters()) {
+    for (float& value : matrix.values) value *= 2.5F;
+  }
+  std::vector<train::Example> batch(6);
+  for (std::size_t i = 0; i < batch.size(); ++i) batch[i] = train::example_at("a banana", i);
 
   std::map<std::size_t, std::vector<double>> gradients;
   std::map<std::size_t, int> uses;

@@ -84,6 +84,11 @@ class Learning(Case):
             self.assertEqual(found["ranks"], int(ranks))
             self.assert_same_loss(found, on_threads())
 
+    def test_a_rank_may_have_a_single_example(self):
+        found = on_threads("--steps=3", "--batch=65", "--ranks=64")
+        self.assert_same_loss(found, on_threads("--steps=3", "--batch=65"))
+        self.assertNotAlmostEqual(found["last_loss"], on_threads("--steps=3")["last_loss"], 3)
+
     def test_sharding_does_not_change_the_loss(self):
         found = on_threads("--sharded")
         self.assert_same_loss(found, on_threads())
@@ -139,6 +144,7 @@ class Input(Case):
             ("--trace needs a value", "--trace", "--json"),
             ("from 1 to 64, not '0'", "--ranks", "0"),
             ("from 1 to 64, not '65'", "--ranks=65"),
+            ("from 64 to 65536, not '63'", "--batch=63"),
             ("not '1e3'", "--steps", "1e3"),
             ("not '99999999999'", "--steps", "99999999999"),
             ("fp32, bf16 or int8", "--wire", "fp16"),

@@ -146,8 +146,8 @@ class DlpackModel {
     std::iota(axes.begin(), axes.end(), std::size_t{0});
     if (tensor.is_dense(axes)) return axes;
     // Axes of one element go first whatever their strides, so that equal layouts get equal orders.
-    std::ranges::stable_sort(axes, std::greater(), [&](std::size_t axis) {
-      return tensor.shape[axis] == 1 ? INT64_MAX : tensor.strides[axis];
+    std::ranges::sort(axes, std::greater(), [&](std::size_t axis) {
+      return std::pair(tensor.shape[axis] == 1 ? INT64_MAX : tensor.strides[axis], axis);
     });
     if (!tensor.is_dense(axes)) {
       tensor.refuse(detail::cat(
