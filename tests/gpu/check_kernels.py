@@ -42,7 +42,7 @@ def check(nvcc: Path, architecture: str, folder: Path) -> list[str]:
     print(architecture)
     target = folder / "kernels.ptx"
     flags = [f"-arch={architecture}", "-o"]
-    source = [f"-I{HERE.parents[1] / 'include'}", HERE / "kernels.cu"]
+    source = [f"-I{HERE.parents[1] / 'include'}", str(HERE / "kernels.cu")]
     subprocess.run([nvcc, "-std=c++20", "-ptx", *flags, target, *source], check=True)
     log = subprocess.run(
         [nvcc.with_name("ptxas"), "-v", *flags, folder / "kernels.cubin", target],
