@@ -7,10 +7,9 @@ import os
 
 import torch
 import torch.distributed as dist
+from gradsync.torch import DistributedDataParallel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from gradsync.torch import DistributedDataParallel
 
 
 class Experts(nn.Module):

@@ -111,6 +111,7 @@ void bind(py::module_& module) {
       .def(py::init<const py::object&>())
       .def("close", &Handle::close)
       .def("report", &Handle::report)
+      .def("leave", method(&Attachment::leave))
       .def("prepare", method(&Attachment::prepare))
       .def("note_optimizer_step", method(&Attachment::note_optimizer_step))
       .def("set_reducing", method(&Attachment::set_reducing))

@@ -151,6 +151,9 @@ class C10d {
     if (links_) links_->abort(reason);
   }
 
+  /// Throws if a peer has failed, for a rank that is waiting somewhere else.
+  void poll() { links_->heed_notice(); }
+
   std::vector<int> roll_call() { return links_->roll_call(); }
 
  private:
@@ -191,7 +194,9 @@ class C10d {
     };
     at::Tensor out = head(out_, total(sent_));
     at::Tensor in = head(in_, total(received_));
-    links_->run(watch, [&] { return group.alltoall_base(in, out, received_, sent_); });
+    std::vector<std::int64_t> sent = sent_;  // Gloo moves from these
+    std::vector<std::int64_t> received = received_;
+    links_->run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
   }
 
   void reduce_runs(c10d::Backend& group, std::size_t bytes, double scale, Watch& watch) {

@@ -12,7 +12,9 @@ class GradsyncStrategy(DDPStrategy):
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         if self._ddp_kwargs.get("main_grad"):
-            raise UsageError("main_grad=True leaves .grad empty, so Lightning would update nothing.")
+            raise UsageError(
+                "main_grad=True leaves .grad empty, so Lightning would update nothing."
+            )
         return DistributedDataParallel(
             model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs
         )

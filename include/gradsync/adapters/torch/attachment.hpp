@@ -170,6 +170,12 @@ class Attachment final : public Listener {
     state_.rebase(buffers);
   }
 
+  /// Tells the peers that this rank is gone, so that they do not wait for the deadline.
+  void leave(const std::string& reason) {
+    const std::scoped_lock lock(mutex_);
+    if (stage_ == Stage::idle && !in_pass()) channel_.leave(reason.c_str());
+  }
+
   [[noreturn]] void rethrow() const override {
     if (settings_.rethrow) settings_.rethrow();
     throw;
@@ -227,21 +233,21 @@ class Attachment final : public Listener {
   }
 
   void begin(bool reduces) {
-    roster_.require_attached();
     pass_.reduces = reduces;
     spoiled_ = roster_.take_suspicion();
-    if (!roster_.any_gradient()) {
-      progress_.note_cleared();
-      roster_.discard();
-      reducer_.clear(pass_.stream());
-    }
+    roster_.begin_pass();
     reducer_.set_accumulating(true);  // what is there already says nothing of this pass's order
-    for (auto& [parameter, dense] : roster_.entries()) {
+    bool cleared = true;
+    roster_.sweep([&](Roster::Entry& entry, std::size_t /*index*/) {
+      auto& [parameter, dense] = entry;
+      parameter.require_attached();
+      cleared = cleared && !Roster::shown(entry).defined();
       if (reduces && parameter.was_updated()) progress_.note_update();
-      if (!dense) continue;
+      if (!dense) return;
       dense->reconcile();
       if (reduces) parameter.follow_freezing(reducer_, dense->id());
-    }
+    });
+    if (cleared) progress_.note_cleared();
     if (!reduces) return;
     if (pass_.place == Place::main_grad && progress_.updated_without_clearing())
       warn_of_stale_sums();
@@ -257,8 +263,13 @@ class Attachment final : public Listener {
         "optimizer's zero_grad does not reach them: call the wrapper's.");
   }
 
-  void before_accumulation(std::size_t index, const at::Tensor& incoming) override {
-    if (auto& dense = roster_.entries()[index].dense) dense->before(incoming);
+  bool before_accumulation(std::size_t index, const at::Tensor& incoming, bool unwatched) override {
+    roster_.arrive(index);
+    auto& dense = roster_.entries()[index].dense;
+    if (!dense) return false;
+    if (unwatched && dense->intercept(incoming)) return true;
+    dense->before(incoming);
+    return false;
   }
 
   void after_accumulation(std::size_t index, const at::Tensor& incoming) override {
@@ -291,9 +302,9 @@ class Attachment final : public Listener {
   }
 
   void collect(bool threw) {
-    for (std::size_t index = 0; index < roster_.entries().size(); ++index) {
-      auto& [parameter, dense] = roster_.entries()[index];
-      if (!dense) continue;
+    roster_.sweep([&](Roster::Entry& entry, std::size_t index) {
+      auto& [parameter, dense] = entry;
+      if (!dense) return;
       if (dense->lent() && take_added_mark(index)) dense->after({}, true);
       if (threw) {
         dense->interrupt();
@@ -303,7 +314,7 @@ class Attachment final : public Listener {
             "other ranks, so the step is abandoned. Write to it in the parameter's own "
             "hook, or after backward.");
       }
-    }
+    });
   }
 
   void start() {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "gradsync/adapters/torch/prefetch.hpp"
 #include "gradsync/adapters/torch/tensor.hpp"
 #include "gradsync/reducer.hpp"
 
@@ -76,6 +77,20 @@ class Gradient {
   }
 
   // Around one accumulation
+
+  /// Takes a first gradient straight from the engine, if it can, which spares autograd's own work.
+  /// On a GPU only autograd knows whether the tensor may be kept.
+  [[nodiscard]] bool intercept(const at::Tensor& incoming) {
+    at::Tensor& grad = parameter_.mutable_grad();
+    if (held_ || grad.defined() || !view_.defined() || pass_->place != Place::view ||
+        !pass_->device.is_cpu() || !incoming.defined() || !parameter_.requires_grad() ||
+        !takes_gradients()) {
+      return false;
+    }
+    add(incoming, false);
+    grad = view_;
+    return true;
+  }
 
   void before(const at::Tensor& incoming) {
     if (!held_ || pass_->place == Place::main_grad) return;
@@ -197,6 +212,8 @@ class Gradient {
     if (held_) forget();
     discard();
   }
+
+  void prefetch(Level level) const { autograd::prefetch(view_, level); }
 
   [[nodiscard]] ParamId id() const noexcept { return id_; }
 

@@ -42,7 +42,9 @@ inline bool will_run(const NodePointer& node) {
 /// What autograd tells a reducer. The calls come with `mutex_` held, inside a pass.
 class Listener : public Participant {
  protected:
-  virtual void before_accumulation(std::size_t index, const at::Tensor& incoming) = 0;
+  /// If no hook of the user's is waiting to see the gradient, it may take it and return true.
+  virtual bool before_accumulation(std::size_t index, const at::Tensor& incoming,
+                                   bool unwatched) = 0;
   virtual void after_accumulation(std::size_t index, const at::Tensor& incoming) = 0;
   /// Whether a pass that reaches the module's output is one that should have reached a parameter.
   [[nodiscard]] virtual bool trains() const = 0;
@@ -63,7 +65,9 @@ class Listener : public Participant {
 
   /// Makes a pass through `output` count, even if it reaches no parameter or throws before it does.
   void listen_to_output(const at::Tensor& output) {
-    if (output.grad_fn()) output.grad_fn()->add_pre_hook(std::make_unique<AtOutput>(self()));
+    if (!output.grad_fn()) return;
+    auto& hooks = output.grad_fn()->tensor_pre_hooks();  // the first that run
+    hooks.insert(hooks.begin(), std::make_unique<AtOutput>(self()));
   }
 
  private:
@@ -100,6 +104,7 @@ class Listener : public Participant {
     Before(Weak to, std::size_t number, torch::autograd::Node& owner, const After* partner)
         : listener(std::move(to)), index(number), node(owner), after(partner) {}
     List operator()(const List& grads) override {
+      bool taken = false;
       tell(listener, [&](Listener& to) {
         // The user's hooks must have run before a gradient can leave, whenever they were added.
         auto& hooks = node.post_hooks();
@@ -108,9 +113,11 @@ class Listener : public Participant {
                                         [&](const auto& hook) { return hook.get() != after; });
         }
         to.enlist();
-        to.before_accumulation(index, grads.front());
+        const bool unwatched =
+            hooks.size() == 1 && node.pre_hooks().size() == 1 && !node.tensor_post_acc_grad_hooks();
+        taken = to.before_accumulation(index, grads.front(), unwatched);
       });
-      return grads;
+      return taken ? List(1) : grads;
     }
     Weak listener;
     std::size_t index;

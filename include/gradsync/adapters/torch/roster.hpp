@@ -23,7 +23,7 @@ class Roster {
   };
 
   /// Sets `pass.device`. Throws `UsageError` for a parameter that cannot be trained here.
-  Roster(std::span<const Member> members, Pass& pass) {
+  Roster(std::span<const Member> members, Pass& pass) : order_(members.size()) {
     if (members.empty()) throw UsageError("the module has no parameters to synchronise.");
     const auto trained = std::ranges::find_if(
         members, [](const Member& member) { return member.tensor.requires_grad(); });
@@ -56,15 +56,38 @@ class Roster {
   /// Where each of the reducer's parameters stands in the caller's list.
   [[nodiscard]] const std::vector<std::size_t>& positions() const noexcept { return positions_; }
 
+  /// Calls `visit(entry, index)` for each.
   template <class Visit>
-  void for_each_dense(Visit visit) {
-    for (Entry& entry : entries_) {
-      if (entry.dense) visit(*entry.dense);
+  void sweep(Visit visit) {
+    for (std::size_t index = 0; index < entries_.size(); ++index) {
+      if (index % batch == 0) {
+        prefetch(std::min(batch, entries_.size() - index),
+                 [&](std::size_t i) { return index + i; });
+      }
+      visit(entries_[index], index);
     }
   }
 
-  void require_attached() const {
-    for (const Entry& entry : entries_) entry.parameter.require_attached();
+  template <class Visit>
+  void for_each_dense(Visit visit) {
+    sweep([&](Entry& entry, std::size_t /*index*/) {
+      if (entry.dense) visit(*entry.dense);
+    });
+  }
+
+  void begin_pass() noexcept { arrivals_ = 0; }
+
+  /// Notes an arrival, and fetches what came next in the last pass.
+  void arrive(std::size_t index) {
+    if (arrivals_ == order_.size()) return;
+    order_[arrivals_++] = index;
+    if (arrivals_ % batch != 1) return;
+    prefetch(std::min(batch, order_.size() - arrivals_),
+             [&](std::size_t i) { return order_[arrivals_ + i]; });
+  }
+
+  void require_attached() {
+    sweep([](const Entry& entry, std::size_t /*index*/) { entry.parameter.require_attached(); });
   }
 
   [[nodiscard]] bool any_trained() const {
@@ -72,8 +95,10 @@ class Roster {
         entries_, [](const Entry& entry) { return entry.parameter.tensor().requires_grad(); });
   }
 
-  [[nodiscard]] bool any_gradient() const {
-    return std::ranges::any_of(entries_, [](const Entry& entry) { return shown(entry).defined(); });
+  /// The tensor in which the user sees the entry's gradient, if there is one.
+  static at::Tensor shown(const Entry& entry) {
+    if (entry.dense) return entry.dense->shown();
+    return entry.parameter.accumulator() ? entry.parameter.tensor().mutable_grad() : at::Tensor();
   }
 
   /// Takes every gradient away from the user. The caller makes the reducer drop its own.
@@ -107,9 +132,18 @@ class Roster {
     std::int64_t version;
   };
 
-  static at::Tensor shown(const Entry& entry) {
-    if (entry.dense) return entry.dense->shown();
-    return entry.parameter.accumulator() ? entry.parameter.tensor().mutable_grad() : at::Tensor();
+  static constexpr std::size_t batch = 16;
+
+  template <class IndexOf>
+  void prefetch(std::size_t count, IndexOf index_of) const {
+    for (std::size_t i = 0; i < count; ++i) autograd::prefetch(&entries_[index_of(i)]);
+    for (const Level level : {Level::objects, Level::their_parts}) {
+      for (std::size_t i = 0; i < count; ++i) {
+        const auto& [parameter, dense] = entries_[index_of(i)];
+        parameter.prefetch(level);
+        if (dense) dense->prefetch(level);
+      }
+    }
   }
 
   std::vector<Entry> entries_;
@@ -117,6 +151,8 @@ class Roster {
   std::vector<Parameter> described_;
   std::vector<std::size_t> positions_;
   std::vector<Suspect> suspects_;
+  std::vector<std::size_t> order_;  ///< Of arrival: this pass's so far, then the last one's.
+  std::size_t arrivals_ = 0;
 };
 
 }  // namespace gradsync::detail::autograd

@@ -46,7 +46,8 @@ inline Memory memory_of(at::Device device) {
 
 /// It changes whenever the tensor is written to.
 inline std::int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
+  const c10::VariableVersion& version = tensor.unsafeGetTensorImpl()->version_counter();
+  return version.enabled() ? version.current_version() : 0;
 }
 
 /// PyTorch's current stream on the device.

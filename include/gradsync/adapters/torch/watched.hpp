@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "gradsync/adapters/torch/hooks.hpp"
+#include "gradsync/adapters/torch/prefetch.hpp"
 #include "gradsync/adapters/torch/tensor.hpp"
 #include "gradsync/reducer.hpp"
 
@@ -61,6 +62,15 @@ class Watched {
     const bool before = steps_frozen_ == patience;
     steps_frozen_ = tensor_.requires_grad() ? 0 : std::min(steps_frozen_ + 1, patience);
     if (before != (steps_frozen_ == patience)) reducer.set_frozen(id, !before);
+  }
+
+  void prefetch(Level level) const {
+    if (!accumulator_) return;
+    autograd::prefetch(tensor_, level);
+    if (level == Level::objects) return autograd::prefetch(accumulator_.get());
+    autograd::prefetch(torch::autograd::impl::get_autograd_meta(tensor_));
+    autograd::prefetch(accumulator_->pre_hooks().data());
+    autograd::prefetch(accumulator_->post_hooks().data());
   }
 
   [[noreturn]] void refuse(const char* what) const {

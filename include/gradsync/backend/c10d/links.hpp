@@ -97,6 +97,13 @@ class Links {
     if (result->hasError()) disconnected(result->tryRetrieveErrorMessage());
   }
 
+  /// Throws if a peer has left a notice. Short waits, which are nearly all, do not ask the store.
+  void heed_notice() {
+    if (Clock::now() - polled_ < Seconds(0.2)) return;
+    polled_ = Clock::now();
+    if (const auto notice = board_.read(Seconds(0.02))) obey(*notice);
+  }
+
   void abort(std::string_view reason) noexcept { board_.post(Board::Notice::left, reason); }
 
   std::vector<int> roll_call() {
@@ -122,10 +129,7 @@ class Links {
 
   void poll(Watch& watch) {
     watch.check();
-    // Short waits, which are nearly all of them, put no load on the store.
-    if (Clock::now() - polled_ < Seconds(0.2)) return;
-    polled_ = Clock::now();
-    if (const auto notice = board_.read(Seconds(0.02))) obey(*notice);
+    heed_notice();
   }
 
   [[noreturn]] void disconnected(const std::string& cause) {

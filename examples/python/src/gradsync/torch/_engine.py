@@ -44,7 +44,9 @@ class Engine:
         named = parameters_of(module)
         for name, parameter in named.items():
             if isinstance(parameter, nn.UninitializedParameter):
-                raise UsageError(f"{name!r} is not initialised. Run a forward pass before wrapping.")
+                raise UsageError(
+                    f"{name!r} is not initialised. Run a forward pass before wrapping."
+                )
         self._structure = Structure(module, named.values())
         self._buffers = Buffers(module, self._structure, options.buffer_rules)
         self._lenders = self._settle_claims(named)
@@ -54,7 +56,9 @@ class Engine:
         self._names = list(named)
         self.parameters = list(named.values())
         self.ids = frozenset(map(id, self.parameters))
-        self.device = next((p for p in self.parameters if p.requires_grad), self.parameters[0]).device
+        self.device = next(
+            (p for p in self.parameters if p.requires_grad), self.parameters[0]
+        ).device
         self.overlap = Overlap(module, self.device, options.overlap)
 
         self._connect()
@@ -69,10 +73,11 @@ class Engine:
         ids = set(map(id, named.values()))
         if any(ids & other.ids for other in _process.engines()):
             gc.collect()  # so that ranks agree on which of them still exist
-        nested = [vars(layer).get("_engine") for layer in self.module.modules()]
+        layers = set(self.module.modules())
+        nested = [vars(layer).get("_engine") for layer in layers]
         lenders = []
         for other in _process.engines():
-            if other.ids <= ids and other not in nested:
+            if (other.module in layers or other.ids <= ids) and other not in nested:
                 other.close()
             elif shared := [name for name, p in named.items() if id(p) in other.ids]:
                 if other.options.process_group is not self.options.process_group:
@@ -129,7 +134,9 @@ class Engine:
 
     def broadcast_state(self, root: int, with_buffers: bool) -> None:
         """Collective."""
-        named: Named = [(n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)]
+        named: Named = [
+            (n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)
+        ]
         self.handle.broadcast(named + self._buffers.collect(with_buffers), root)
 
     def rebase_buffers(self) -> None:

@@ -37,4 +37,6 @@ class Joining(JoinHook):
         engine = self._engine
         while not engine.handle.step_joined(self._as_zeros):
             pass
-        engine.broadcast_state(engine.handle.last_rank_with_data(), engine.options.broadcasts_buffers)
+        engine.broadcast_state(
+            engine.handle.last_rank_with_data(), engine.options.broadcasts_buffers
+        )

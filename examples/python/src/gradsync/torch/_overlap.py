@@ -34,4 +34,6 @@ class Overlap:
             return False
         if not self.watches:
             return True
-        return not self._others_seen and sum(e.device.type == "cuda" for e in _process.engines()) < 2
+        return (
+            not self._others_seen and sum(e.device.type == "cuda" for e in _process.engines()) < 2
+        )

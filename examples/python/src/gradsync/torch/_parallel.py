@@ -19,7 +19,7 @@ from gradsync.torch import _compat
 from gradsync.torch._engine import Engine
 from gradsync.torch._join import Joining
 from gradsync.torch._report import StepReport
-from gradsync.torch._setup import Options
+from gradsync.torch._setup import MIB, Options
 from gradsync.torch._structure import ignored_names
 
 _IS_A_COPY = (
@@ -124,7 +124,7 @@ class DistributedDataParallel(TorchDDP):
 
         # For code that reads them off a DDP. `torch.compile` splits graphs at `bucket_bytes_cap`.
         self.process_group = options.process_group
-        self.bucket_bytes_cap = max(options.caps)
+        self.bucket_bytes_cap = max(*options.caps, MIB)  # it refuses less
         self.dim = dim
         self.find_unused_parameters = find_unused_parameters
         self.static_graph = static_graph

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import signal
+import sys
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,10 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs
 
 
 def _close_all() -> None:
+    uncaught = getattr(sys, "last_value", None)
     for engine in engines():
+        if uncaught is not None:
+            engine.handle.leave(f"its process is ending with {uncaught!r}")
         engine.close()
 
 
