@@ -1,0 +1,89 @@
+"""Peak memory of gradsync beside DDP with bucket views, on two CPU ranks. It fails if ours is more.
+
+A peak is of the ranks' summed proportional set sizes, which count a shared page once, over what they
+were with the bare model. It covers wrapping and four steps. The sizes are read every 5 ms,
+and after each large gradient.
+"""
+
+import argparse
+import ctypes
+import os
+import sys
+import threading
+from pathlib import Path
+
+import torch
+import torch._dynamo  # both wrappers load it, and it is no part of either
+import torch.distributed as dist
+from gradsync.torch import DistributedDataParallel
+from synthetic import RANKS, Synthetic, on_ranks, read_shapes, require_mean, set_names
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+
+def proportional_mib(process: int) -> float:
+    """Without the pages of program files, whose share depends on who else runs them."""
+    lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
+    wanted = ("Pss_Anon:", "Pss_Shmem:")
+    return sum(int(line.split()[1]) for line in lines if line.startswith(wanted)) / 1024
+
+
+def freeze(model: Synthetic, share: float) -> None:
+    """From the first layer on, as fine-tuning does, leaving at least the last one."""
+    room = (1 - share) * sum(p.numel() for p in model.layers)
+    for position, parameter in enumerate(reversed(model.layers)):
+        room -= parameter.numel()
+        parameter.requires_grad_(room >= 0 or position == 0)
+
+
+def measure(name: str, frozen: float, ours: bool) -> float:
+    m_mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(m_mmap_threshold, 1 << 16)  # so that freed tensors leave the count
+    module = Synthetic(read_shapes(name))
+    freeze(module, frozen)
+    processes = [0] * RANKS
+    dist.all_gather_object(processes, os.getpid())
+    readings = [sum(map(proportional_mib, processes))]
+    done = threading.Event()
+
+    def read(*_: object) -> None:
+        readings.append(sum(map(proportional_mib, processes)))
+
+    def keep_reading() -> None:
+        while not done.wait(0.005):
+            read()
+
+    for parameter in module.layers:
+        if parameter.requires_grad and parameter.numel() > 1 << 18:
+            parameter.register_post_accumulate_grad_hook(read)
+    dist.barrier()
+    reader = threading.Thread(target=keep_reading)
+    reader.start()
+    model: nn.Module = (
+        DistributedDataParallel(module) if ours else TorchDDP(module, gradient_as_bucket_view=True)
+    )
+    for _ in range(4):
+        model.zero_grad()
+        model().backward()
+        require_mean(model)
+    done.set()
+    reader.join()
+    return (max(readings) - readings[0]) / RANKS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--set", choices=set_names(), default="bert-base")
+    name = parser.parse_args().set
+    size = sum(torch.Size(shape).numel() for shape in read_shapes(name)) * 4 / 2**20
+    print(f"{name}: {size:.0f} MiB of parameters. Peak MiB a rank, on top of those:")
+    more = False
+    for frozen in (0.0, 0.99):
+        theirs, ours = (max(on_ranks(measure, name, frozen, which)) for which in (False, True))
+        print(f"  {frozen:4.0%} frozen: DDP {theirs:6.1f}, gradsync {ours:6.1f}", flush=True)
+        more |= ours > theirs
+    return int(more)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

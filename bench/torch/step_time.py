@@ -1,0 +1,86 @@
+"""The time that gradsync and DDP add to backward, on two CPU ranks. It fails if a target is missed.
+
+The wrappers and the bare model take turns, so that all see the same machine.
+"""
+
+import argparse
+import ctypes
+import inspect
+import statistics
+import sys
+import time
+from collections import defaultdict
+
+import torch.distributed as dist
+from gradsync.torch import DistributedDataParallel
+from synthetic import TINY, Synthetic, on_ranks, read_shapes, require_mean, set_names
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+TARGETS = {"resnet50": 4.0, "bert-base": 3.5, TINY: 2.0}  # what the best DDP adds, over ours
+DDP_FLAGS = [
+    (),
+    ("find_unused_parameters",),
+    ("gradient_as_bucket_view",),
+    ("gradient_as_bucket_view", "batched_grad_copy"),
+]
+UNTIMED_ROUNDS = 3
+
+
+def keep_freed_memory() -> None:
+    """As a GPU's caching allocator does. Otherwise page faults would be most of what is measured."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(m_trim_threshold, (1 << 31) - 1)
+    mallopt(m_mmap_max, 0)
+
+
+def measure(name: str, rounds: int) -> dict[str, float]:
+    """Each contender's median time for backward, in milliseconds."""
+    keep_freed_memory()
+    shapes = read_shapes(name)
+    models: dict[str, nn.Module] = {"bare": Synthetic(shapes)}
+    for flags in DDP_FLAGS:
+        if set(flags) <= set(inspect.signature(TorchDDP).parameters):
+            models[f"DDP({', '.join(flags)})"] = TorchDDP(
+                Synthetic(shapes), **dict.fromkeys(flags, True)
+            )
+    models["gradsync"] = DistributedDataParallel(Synthetic(shapes))
+
+    times = defaultdict(list)
+    for _ in range(UNTIMED_ROUNDS + rounds):
+        for label, model in models.items():
+            model.zero_grad()
+            output = model()
+            dist.barrier()
+            began = time.perf_counter()
+            output.backward()
+            times[label].append(1e3 * (time.perf_counter() - began))
+            if label != "bare":
+                require_mean(model)
+    return {label: statistics.median(ms[UNTIMED_ROUNDS:]) for label, ms in times.items()}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--set", action="append", choices=set_names(), dest="sets")
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be positive")
+    missed = False
+    for name in arguments.sets or TARGETS:
+        medians = on_ranks(measure, name, arguments.rounds)[0]
+        bare = medians.pop("bare")
+        print(f"{name}: backward takes {bare:.0f} ms unwrapped")
+        for label, ms in medians.items():
+            print(f"  {label:48} adds {ms - bare:6.1f} ms")
+        ours = max(medians.pop("gradsync") - bare, 0.1)
+        ratio, target = (min(medians.values()) - bare) / ours, TARGETS.get(name)
+        print(f"  the best DDP adds {ratio:.1f} times as much; the target is {target}", flush=True)
+        missed |= target is not None and ratio < target
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

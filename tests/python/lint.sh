@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Checks what needs PyTorch to be checked: mypy on the Python package and its benchmarks, and
+# clang-tidy on the C++ that includes PyTorch's headers.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+source "$root/tests/support/packages.sh"
+install_packages clang-tidy-19 doctest-dev libgloo-dev zlib1g-dev
+need torch mypy setuptools
+cd "$root"
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mypy --config-file examples/python/pyproject.toml --cache-dir "$venv/mypy-cache" \
+  examples/python/{src/gradsync,setup.py,train.py} bench/torch
+
+# One translation unit, since nearly all of the time goes to PyTorch's headers.
+{
+  echo "#include \"$root/examples/python/csrc/module.cpp\""
+  echo "#include \"$root/tests/libtorch/torch_test.cpp\""
+  echo "#define main example_main"
+  echo "#include \"$root/examples/libtorch/fashion_mnist.cpp\""
+} >"$scratch/all.cpp"
+torch=$(torch_folder)
+clang-tidy-19 --quiet --config-file=.clang-tidy "$scratch/all.cpp" -- -std=c++20 -Wall -Wextra \
+  -DUSE_C10D_GLOO -DGRADSYNC_WITH_CUDA "-I$root/include" -isystem "$torch/include" \
+  -isystem "$torch/include/torch/csrc/api/include" \
+  -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')"

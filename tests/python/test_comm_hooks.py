@@ -1,0 +1,99 @@
+"""PyTorch's communication hooks."""
+
+import gradsync
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import BoomError, D, Net, linear, loss, mlp, on_ranks, reentrant
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+
+@pytest.mark.parametrize("overlap", [None, True])
+@on_ranks(3)
+def test_the_stock_fp16_hook_runs_and_late_parts_are_still_repaired(r, overlap):
+    def forward(m, x, repeats):
+        x = m.stem(x)
+        for _ in range(repeats):
+            x = reentrant(m.cell, x)
+        return x
+
+    net = Net(forward, stem=linear(), cell=linear(), dead=linear())
+    model, twin = r.pair(net, overlap=overlap, weighted=True)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    for step in range(3):
+        r.step(model, twin, step, 1, tol=2e-3)
+    assert torch.equal(net.cell.weight.grad, net.cell.weight.grad.half().float())
+    model.set_weight(r.rank + 1)
+    r.step(model, twin, 3, 1 + r.rank, tol=2e-3, weight=r.rank + 1)
+    assert bool(model.report().late) == bool(overlap)
+
+
+@on_ranks(2)
+def test_the_stock_powersgd_hook_compresses_and_counts_steps(r):
+    net = Net(lambda m, x: m.a(x), dead=nn.Linear(64, 64), a=nn.Linear(D * 8, 64))
+    model, twin = r.pair(net, bucket_cap_mb=0.01)
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=2, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for step in range(14):  # long enough for the unused last bucket to be left out
+        for one in (model, twin):
+            one.zero_grad()
+            loss(one(r.batch(0, 1, D * 8))).backward()
+        # Two ranks with one sample each have a gradient of rank 2, which it can carry in full.
+        r.assert_reduced(model, twin, tol=1e-3)
+        assert state.iter in (step, step + 1)
+    assert 0 < state.total_numel_after_compression < state.total_numel_before_compression / 4
+
+
+@on_ranks(2)
+def test_a_hook_sees_whole_tensors_and_its_result_is_the_gradient(r):
+    model, seen = r.wrap(mlp()), []
+
+    def hook(state, bucket):
+        seen.append((bucket.index(), bucket.is_last()))
+        assert [g.shape for g in bucket.gradients()] == [p.shape for p in bucket.parameters()]
+        future = torch.futures.Future()
+        future.set_result(torch.full_like(bucket.buffer(), state))
+        return future
+
+    model.register_comm_hook(7.0, hook)
+    loss(model(r.batch(0))).backward()
+    assert all((p.grad == 7).all() for p in model.parameters())
+    assert seen == [(i, i == len(seen) - 1) for i in range(len(model.report().buckets))]
+    with pytest.raises(gradsync.UsageError, match="only once"):
+        model.register_comm_hook(7.0, hook)
+
+
+@on_ranks(2)
+def test_hooks_share_a_process_group_with_each_other_and_with_backward(r):
+    def with_collective(x):
+        x = x.clone()
+        x.register_hook(lambda g: dist.all_reduce(torch.ones(3)) and None)
+        return x
+
+    pairs = [
+        r.pair(Net(lambda m, x: m.b(with_collective(m.a(x))), a=linear(), b=mlp())) for _ in "ab"
+    ]
+    for model, _ in pairs:
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+    for step in range(4):
+        for first, second in zip(*(pairs if r.rank else pairs[::-1]), strict=True):
+            first.zero_grad()
+            second.zero_grad()
+            loss(second(first(r.batch(step)))).backward()
+        for model, twin in pairs:
+            r.assert_reduced(model, twin)
+
+
+@on_ranks(2)
+def test_an_exception_in_a_hook_leaves_backward_as_it_is(r):
+    def hook(_state, _bucket):
+        raise BoomError
+
+    model = r.wrap(mlp())
+    model.register_comm_hook(None, hook)
+    with pytest.raises(BoomError):
+        loss(model(r.batch(0))).backward()
+    assert all(p.grad is None for p in model.parameters())
+    with pytest.raises(gradsync.AbortedError, match="BoomError"):
+        loss(model(r.batch(0))).backward()

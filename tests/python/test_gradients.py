@@ -1,0 +1,287 @@
+"""What `.grad` holds, and what the user's own code sees of it."""
+
+import copy
+
+import gradsync
+import pytest
+import torch
+from ranks import D, Net, assert_close, linear, loss, mlp, on_ranks, reentrant
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+VIEWS = pytest.mark.parametrize("views", [True, False])
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_wrapping_copies_rank_zeros_state_and_steps_overlap(r):
+    torch.manual_seed(r.rank)
+    net = nn.Sequential(mlp(), nn.Linear(D, 1 << 12))
+    net.register_buffer("count", torch.tensor([r.rank + 5]))
+    net.codes = nn.Parameter(torch.full((3,), r.rank + 2, dtype=torch.int8), requires_grad=False)
+    first = r.gather(net[1].weight)[0]
+    model, twin = r.pair(net)
+    assert torch.equal(net[1].weight.cpu(), first)
+    assert (net.count.item(), net.codes[0].item()) == (5, 2)
+    assert model.report() is None
+    for seed in range(3):
+        r.step(model, twin, seed)
+    report = model.report()
+    assert (report.step, report.outcome, report.total_weight) == (2, "reduced", 2)
+    assert report.buckets[0].overlapped
+    assert report.bytes_sent >= 4 * sum(p.numel() for p in net.parameters() if p.requires_grad)
+    assert "step 2: reduced" in str(report)
+
+
+@VIEWS
+@on_ranks(2)
+def test_a_kept_gradient_is_overwritten_only_if_it_is_a_view(r, views):
+    model, twin = r.pair(mlp(), gradient_as_bucket_view=views)
+    r.step(model, twin, 0)
+    kept = model.module[0].weight.grad
+    before = kept.clone()
+    r.step(model, twin, 1)
+    assert torch.equal(kept, before) != views
+    wanted = kept.clone()
+    del model
+    assert torch.equal(kept, wanted)  # a view outlives its reducer
+
+
+@VIEWS
+@on_ranks(2)
+def test_gradient_hooks_see_what_they_see_under_ddp(r, views):
+    def run(wrap):
+        net, seen = copy.deepcopy(original), []
+        model = wrap(net)
+        keep = []
+        for p in net.parameters():
+            p.register_hook(lambda g: seen.append(g.clone()) or 2 * g)
+            p.register_post_accumulate_grad_hook(lambda q: seen.append(q.grad.clone()))
+            p.register_post_accumulate_grad_hook(
+                lambda q: q.grad.clamp_(-0.05, 0.05) is None or None
+            )
+        net[0].bias.register_post_accumulate_grad_hook(lambda q: setattr(q, "grad", q.grad + 1))
+        for step in range(4):
+            if step != 2:
+                net.zero_grad(set_to_none=step != 3)
+            with model.no_sync():
+                loss(model(r.batch(step))).backward()
+            loss(model(r.batch(step + 9))).backward()
+            keep += [p.grad.clone() for p in net.parameters()]
+        return seen + keep
+
+    original = mlp()
+    ours = run(lambda net: r.wrap(net, gradient_as_bucket_view=views))
+    for got, want in zip(ours, run(TorchDDP), strict=True):
+        assert_close(got, want, 1e-5)
+
+
+@on_ranks(2)
+def test_a_hook_on_the_accumulator_runs_before_the_gradient_leaves(r):
+    model, twin = r.pair(mlp())
+    nodes = []
+    for p in [*model.parameters(), *twin.parameters()]:
+        nodes.append(torch.autograd.graph.get_gradient_edge(p).node)
+        nodes[-1].register_hook(lambda *_, p=p: p.grad.mul_(r.rank + 2) is None or None)
+    for seed in range(3):
+        r.step(model, twin, seed)
+
+
+@on_ranks(2)
+def test_writing_to_a_gradient_that_may_have_left_raises(r):
+    model, twin = r.pair(mlp())
+    net = model.module
+    hook = net[0].bias.register_post_accumulate_grad_hook(
+        lambda _: net[4].weight.grad.zero_() is None or None
+    )
+    with pytest.raises(gradsync.UsageError, match=r"'4\.weight' had its \.grad written to"):
+        loss(model(r.batch(0))).backward()
+    hook.remove()
+    r.step(model, twin, 1)
+
+
+@VIEWS
+@on_ranks(2)
+def test_gradients_that_the_user_assigns_or_edits_are_what_counts(r, views):
+    model, twin = r.pair(mlp(), gradient_as_bucket_view=views)
+    r.step(model, twin, 0)
+    for net in (model.module, twin):
+        net[0].weight.grad = r.batch(1, D, D)
+        net[0].bias.grad.data = r.batch(2, D)
+        net[2].weight.grad = net[2].weight.grad.t().detach().t() * 1
+        net[2].bias.grad = net[2].bias.grad.detach()
+        net[4].weight.grad.mul_(r.rank)
+        net[4].bias.grad = None
+    for one in (model, twin):
+        loss(one(r.batch(3))).backward()
+    r.assert_reduced(model, twin)
+
+
+@on_ranks(2)
+def test_gradients_keep_their_parameters_strides_and_sparsity(r):
+    net = Net(
+        lambda m, x: m.conv(x.view(1, 2, 4, 4)).sum() * m.table(torch.tensor([r.rank, 7, 7])),
+        conv=nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last),
+        table=nn.Embedding(50, D, sparse=True),
+        idle=nn.Embedding(50, D, sparse=True),
+    )
+    r.step(*r.pair(net), 0)
+    assert net.conv.weight.grad.stride() == net.conv.weight.stride()
+    assert net.table.weight.grad.is_sparse
+    assert net.table.weight.grad.indices().tolist() == [[0, 1, 7]]
+
+
+@on_ranks(2)
+def test_a_sparse_gradient_of_an_ordinary_parameter_becomes_dense(r):
+    def forward(m, x):
+        return x * nn.functional.embedding(torch.tensor([r.rank]), m.a.weight, sparse=True)
+
+    model, twin = r.pair(Net(forward, a=linear()))
+    r.step(model, twin, 0)
+    assert not model.module.a.weight.grad.is_sparse
+
+
+@on_ranks(2)
+def test_no_sync_takes_effect_in_forward(r):
+    model, twin = r.pair(mlp())
+    with model.no_sync():
+        quiet = loss(model(r.batch(0)))
+    quiet.backward()
+    loss(twin(r.batch(0))).backward()
+    assert model.report() is None
+    assert_close(model.module[0].weight.grad, twin[0].weight.grad, 1e-6)
+
+    loud = loss(model(r.batch(1)))
+    model.require_backward_grad_sync = False
+    loud.backward()
+    loss(twin(r.batch(1))).backward()
+    r.assert_reduced(model, twin)
+
+
+@on_ranks(2)
+def test_forward_and_autograd_grad_on_one_rank_start_no_step(r):
+    model, twin = r.pair(nn.Sequential(mlp(), nn.BatchNorm1d(D)))
+    if r.rank == 1:
+        x = r.batch(0).requires_grad_()
+        torch.autograd.grad(loss(model(x)), [x, *model.parameters()])
+        loss(model(x)).backward(inputs=[x])
+        with torch.inference_mode():
+            model(x)
+    assert model.report() is None
+    r.step(model, twin, 1, tol=1e-3)
+    assert model.report().step == 0
+
+
+@on_ranks(2)
+def test_a_gradient_penalty_and_create_graph_work(r):
+    model, twin = r.pair(mlp())
+    for step in range(3):
+        for one in (model, twin):
+            x = r.batch(step).requires_grad_()
+            (slope,) = torch.autograd.grad(loss(one(x)), x, create_graph=True)
+            (loss(slope) + loss(one(x))).backward(create_graph=step > 0)
+        r.assert_reduced(model, twin)
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_a_pass_that_begins_and_ends_in_checkpoints_is_one_step(r):
+    model, twin = r.pair(mlp())
+    for step in range(3):
+        for net in (model.module, twin):
+            net.zero_grad()
+            x = r.batch(step).requires_grad_()
+            loss(
+                reentrant(net[4], reentrant(lambda y, net=net: reentrant(net[0], y), x))
+            ).backward()
+        r.assert_reduced(model, twin)
+        assert model.report().step == step
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+@on_ranks(2)
+def test_the_wrapper_itself_can_be_checkpointed(r, use_reentrant):
+    model, twin = r.pair(mlp())
+    for one in (model, twin):
+        x = r.batch(0).requires_grad_()
+        loss(torch.utils.checkpoint.checkpoint(one, x, use_reentrant=use_reentrant)).backward()
+    r.assert_reduced(model, twin)
+
+
+@on_ranks(2)
+def test_a_rank_whose_forward_uses_no_parameter_still_takes_part(r):
+    model, twin = r.pair(Net(lambda m, x: m.a(x) if r.rank else 2 * x, a=linear()))
+    for one in (model, twin):
+        loss(one(r.batch(0).requires_grad_())).backward()
+    r.assert_reduced(model, twin)
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_autocast_a_scaler_and_clipping_follow_ddp(r):
+    def run(wrap):
+        net = copy.deepcopy(original)
+        model, optimizer = wrap(net), torch.optim.AdamW(net.parameters(), lr=0.01)
+        kind = torch.get_default_device().type
+        scaler = torch.amp.GradScaler(kind, init_scale=1024)
+        for step in range(5):
+            optimizer.zero_grad()
+            with torch.autocast(kind, torch.bfloat16):
+                value = loss(model(r.batch(step)).float())
+            scaler.scale(value * (torch.inf if (step, r.rank) == (2, 1) else 1)).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 512
+        return list(net.parameters())
+
+    original = mlp()
+    for got, want in zip(run(r.wrap), run(TorchDDP), strict=True):
+        assert_close(got, want, 1e-5)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+@on_ranks(2)
+def test_a_compiled_model_launches_a_bucket_before_its_backward_ends(r, outside):
+    layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(6)))
+    net = Net(lambda m, x: m.layers(x), layers=layers)
+    twin, events = copy.deepcopy(net), []
+
+    def compile_(module):
+        return torch.compile(module, backend="aot_eager")
+
+    wrapper = r.wrap(net if outside else compile_(net), bucket_cap_mb=2)
+    model = compile_(wrapper) if outside else wrapper
+    layers[5].weight.register_post_accumulate_grad_hook(lambda _: events.append("last layer"))
+    for step in range(3):
+        x = r.batch(step, 4, 512).requires_grad_()
+        x.register_hook(lambda _: events.append("input"))
+        net.zero_grad()
+        twin.zero_grad()
+        loss(twin(x.detach())).backward()
+        value = loss(model(x))
+        nodes, compiled = [value.grad_fn], set()
+        while nodes:
+            node = nodes.pop()
+            compiled |= {node} if "CompiledFunction" in node.name() else set()
+            nodes += [following for following, _ in node.next_functions if following]
+        value.backward()
+        r.assert_reduced(net, twin)
+    # Unsplit, there would be one node, and all gradients would come at its end.
+    assert len(compiled) > 1
+    assert events[-2:] == ["last layer", "input"]
+    assert wrapper.report().buckets[0].overlapped
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("dtype", "tol", "ratio"),
+    [(torch.bfloat16, 1e-2, 0.51), (torch.float16, 2e-3, 0.51), (torch.int8, 3e-2, 0.29)],
+)
+@on_ranks(2)
+def test_a_narrow_wire_sends_less(r, dtype, tol, ratio):
+    net = nn.Linear(D, 1 << 11)
+    model, twin = r.pair(net, wire_dtype=dtype, bucket_cap_mb=1)
+    r.step(model, twin, 0, tol=tol)
+    assert 0 < model.report().bytes_sent < ratio * 4 * sum(p.numel() for p in net.parameters())
