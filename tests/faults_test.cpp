@@ -171,6 +171,15 @@ TEST_CASE("the replica check names the first parameter and the ranks that differ
   });
 }
 
+TEST_CASE("ranks that broadcast from different roots get an error") {
+  run_threads(2, [](Threads end) {
+    std::vector<float> a(16);
+    Reducer reducer({parameter("a", a)}, std::move(end));
+    expect_error<MismatchError>([&] { reducer.broadcast_parameters(reducer.rank()); },
+                                {"rank 1 as the root"});
+  });
+}
+
 TEST_CASE("an interrupt ends a wait, and the peers learn of it") {
   std::latch interrupted(1);
   run_threads(2, [&](Threads end) {

@@ -54,7 +54,7 @@ class BufferRun {
   }
 
  private:
-  __extension__ using Wide = __int128;
+  using Wide = __int128_t;
 
   [[nodiscard]] std::size_t rank() const { return static_cast<std::size_t>(bench_.rank()); }
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(bench_.size()); }

@@ -41,7 +41,8 @@ using Bounds = std::span<const std::size_t>;
 /// - `std::vector<int> roll_call()`: after a timeout, the ranks that are not waiting too, in 1.5 s.
 /// - `Stream stream()`, `check(watch)`, `drain(watch)`: for a backend that queues. `check` throws
 /// if
-///   queued work has failed, and `drain` also waits for that work.
+///   queued work has failed, and `drain` also waits for that work, for which a peer's abort may
+///   show only as a timeout.
 template <class B>
 concept CollectiveBackend = requires(B& backend, std::span<const View> views, View view,
                                      std::span<std::uint64_t> words, Watch& watch) {

@@ -91,6 +91,8 @@ class BetweenSteps {
     }
     require_values(parts_.model, "broadcast_parameters");
     communicate("the broadcast of the parameters", stream, [&] {
+      require_same(parts_.channel,
+                   manifest_of(std::vector{cat("rank ", root, " as the root of a broadcast")}));
       broadcast_values(parts_.model, parts_.channel, parts_.schedule.scratch(), root);
     });
   }
