@@ -1,0 +1,52 @@
+"""Runs clang-tidy on the translation units of a finished build, and fails if any C++ file of the
+repository is in none of them.
+
+    python .ci/tidy.py BUILD_FOLDER [prefix of files that another script checks ...]
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+INCLUDED = re.compile(r"^\.+ (/.+)$")
+
+
+def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
+    """Whether one unit is clean, and the files that are in it."""
+    words = shlex.split(unit["command"])
+    flags = words[1 : words.index("-o")]
+    command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit["file"]]
+    run = subprocess.run(
+        [*command, "--", "-xc++", *flags, "-H"], capture_output=True, text=True, check=False
+    )
+    files = {Path(unit["file"]).resolve()}
+    for line in run.stderr.splitlines():
+        if included := INCLUDED.match(line):
+            files.add(Path(included[1]).resolve())
+    print(f"{'ok    ' if run.returncode == 0 else 'FAILED'} {unit['file']}\n{run.stdout}", end="")
+    return run.returncode == 0, files
+
+
+def main(build: str, *elsewhere: str) -> int:
+    commands = json.loads(Path(build, "compile_commands.json").read_text())
+    units = {unit["file"]: unit for unit in commands if "nvcc" not in unit["command"].split()[0]}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(tidy, units.values()))
+
+    checked = set().union(*(files for _, files in results))
+    listing = ["git", "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu", "*.h"]
+    names = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
+    missed = [n for n in names if ROOT / n not in checked and not n.startswith(elsewhere)]
+    for name in missed:
+        print(f"clang-tidy did not see {name}")
+    return int(bool(missed) or not all(clean for clean, _ in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
