@@ -51,15 +51,14 @@ inline void keep_for_good(Owner memory) {
   kept->push_back(std::move(memory));
 }
 
-/// Yields while a wait is young, since the peer is then at work on the same chunk. Later it sleeps
-/// for a small share of the time so far, since ranks may outnumber cores.
+/// Polls on while a wait is young: for longer than a sleeping peer takes to wake, or the two would
+/// keep sending each other to sleep. Later it sleeps for a small share of the time so far, since
+/// ranks may outnumber cores. It never yields: when backward keeps the cores busy, each yield would
+/// cost a whole time slice, once for every chunk.
 inline void pause_after(Clock::duration waited) {
   using std::chrono::microseconds;
-  if (waited < microseconds(300)) {
-    std::this_thread::yield();
-  } else {
-    std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, microseconds(1000)));
-  }
+  if (waited < microseconds(500)) return;
+  std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, microseconds(1000)));
 }
 
 /// A private communicator: messages with a deadline, and the notices by which ranks tell each
