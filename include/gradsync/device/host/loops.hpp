@@ -129,11 +129,13 @@ struct SumOperands {
 template <class T>
 struct SumLoop {
   GRADSYNC_HOST_INLINE static void run(SumOperands operands, std::size_t count, Wide<T> scale) {
-    std::size_t first = 0;
-    for (; first + block_length <= count; first += block_length) {
-      block<block_length>(operands, first, scale);
+    // The two halves take turns, so that one streams on while the other starts a new page.
+    const std::size_t blocks = count / block_length;
+    const std::size_t half = (blocks + 1) / 2;
+    for (std::size_t b = 0; b < blocks; ++b) {
+      block<block_length>(operands, (((b % 2) * half) + (b / 2)) * block_length, scale);
     }
-    for (; first < count; ++first) block<1>(operands, first, scale);
+    for (std::size_t i = blocks * block_length; i < count; ++i) block<1>(operands, i, scale);
   }
 
   // All sources are read before any target is written, so a target may be a source.
