@@ -75,7 +75,9 @@ TEST_SUITE("memory") {
 TEST_CASE("a tensor of more than 2^31 elements is summed as one view" *
           doctest::test_suite("huge")) {
   constexpr std::size_t count = (std::size_t{1} << 31U) + 1001;
-  const auto value = [](std::size_t index, int rank) { return float((index % 61) + (2 * rank)); };
+  const auto value = [](std::size_t index, int rank) {
+    return float((index % 61) + (2 * std::size_t(rank)));
+  };
   for (const Kind kind : {Kind::mpi, Kind::shared}) {
     AnyReducer reducer({{"huge", {std::int64_t{count}}, DType::bf16}}, make_backend(kind), {},
                        bucketing::Groups{{{0}}});

@@ -32,6 +32,14 @@ TEST_SUITE("eight ranks") {
     CHECK(value[0] == float(mpi.size()));
   }
 
+  TEST_CASE("the manual's reducer averages over shared memory and MPI") {
+    const std::vector<Parameter> parameters = layers(2, 100);
+    const gradsync::backend::MpiSession session;
+    gradsync::Reducer reducer(parameters,
+                              gradsync::backend::SharedMemory(gradsync::backend::Mpi()));
+    check_whole_step(reducer);
+  }
+
   TEST_CASE("a backend that was moved into a reducer cannot be given to another") {
     SharedMpi end{backend::Mpi()};
     AnyReducer first(layers(1, 1), std::move(end));

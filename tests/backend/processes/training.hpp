@@ -15,6 +15,7 @@ using support::AnyReducer;
 /// "layer0", "layer1", and so on.
 inline std::vector<Parameter> layers(std::size_t count, std::size_t elements) {
   std::vector<Parameter> parameters;
+  parameters.reserve(count);
   for (std::size_t id = 0; id < count; ++id) {
     parameters.push_back({"layer" + std::to_string(id), {static_cast<std::int64_t>(elements)}});
   }
