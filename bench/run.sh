@@ -39,17 +39,10 @@ fi
 root=$(cd "$(dirname "$0")/.." && pwd)
 build=${GRADSYNC_BUILD_DIR:-$root/build/bench}
 
-missing=()
-command -v cmake >/dev/null || missing+=(cmake make)
-command -v c++ >/dev/null || missing+=(g++)
-command -v mpirun >/dev/null && command -v mpicxx >/dev/null || missing+=(libopenmpi-dev openmpi-bin)
-echo '#include <benchmark/benchmark.h>' | c++ -E -x c++ - &>/dev/null || missing+=(libbenchmark-dev)
-((EUID != 0)) || command -v tc >/dev/null || missing+=(iproute2)
-if ((${#missing[@]})); then
-  ((EUID == 0)) && command -v apt-get >/dev/null || refuse "install these first: ${missing[*]}"
-  apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
-fi
+source "$root/tests/support/packages.sh"
+packages=(g++ make cmake libopenmpi-dev openmpi-bin libbenchmark-dev iproute2)
+install_packages "${packages[@]}" ||
+  echo "Could not install ${packages[*]}. Going on with what is here." >&2
 
 cmake -S "$root" -B "$build" -DCMAKE_BUILD_TYPE=Release -DGRADSYNC_BUILD_BENCHMARKS=ON \
   -DGRADSYNC_BUILD_EXAMPLES=OFF >/dev/null

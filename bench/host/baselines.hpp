@@ -46,7 +46,8 @@ class BareSum {
   BareSum(std::size_t count, int rank) : count_(count), rank_(rank) {
     const auto bytes = static_cast<MPI_Aint>((count * sizeof(float)) + page);
     void* own = nullptr;
-    MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &own, &window_);
+    MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&own),
+                            &window_);
     for (int r = 0; r < 2; ++r) {
       MPI_Aint size = 0;
       int unit = 0;

@@ -8,11 +8,12 @@
 namespace bench {
 namespace {
 
-/// Writing the gradients is backward's work, so no contender is timed for it.
+/// Writing the gradients is backward's work, so no contender is timed for it. Each sums in the
+/// order in which it wrote, so all find the same share of their data in the cache.
 double in_place_step(ReducerBase& reducer) {
   const std::size_t count = reducer.parameters().size();
   reducer.assume_cleared();
-  for (ParamId id = 0; id < count; ++id) fill(reducer.place(id), own_value());
+  for (ParamId id = count; id-- > 0;) fill(reducer.place(id), own_value());
   const double seconds = seconds_together([&] {
     for (ParamId id = count; id-- > 0;) reducer.declare_final(id);
     reducer.finish();
@@ -104,6 +105,7 @@ void arrivals(benchmark::State& state) {
   Contest contest("-");
   for (const std::size_t count : {std::size_t{1000}, total}) {
     std::vector<Parameter> parameters;
+    parameters.reserve(count);
     for (std::size_t id = 0; id < count; ++id) parameters.push_back({std::to_string(id), {16}});
     const auto reducer = std::make_shared<AnyReducer>(parameters, shared_memory());
     contest.enter("arrivals_" + std::to_string(count), [&gradient, reducer, count] {
