@@ -1,7 +1,7 @@
 """Peak memory of gradsync beside DDP with bucket views, on two CPU ranks. It fails if ours is more.
 
-A peak is of the ranks' summed proportional set sizes, which count a shared page once, over what they
-were with the bare model. It covers wrapping and four steps. The sizes are read every 5 ms,
+A peak is of the ranks' summed proportional set sizes, which count a shared page once, over what
+they were with the bare model. It covers wrapping and four steps. The sizes are read every 5 ms,
 and after each large gradient.
 """
 

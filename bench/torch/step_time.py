@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from typing import Any
 
 import torch.distributed as dist
 from gradsync.torch import DistributedDataParallel
@@ -28,7 +29,7 @@ UNTIMED_ROUNDS = 3
 
 
 def keep_freed_memory() -> None:
-    """As a GPU's caching allocator does. Otherwise page faults would be most of what is measured."""
+    """As a GPU's caching allocator does. Otherwise page faults would take most of the time."""
     m_trim_threshold, m_mmap_max = -1, -4
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(m_trim_threshold, (1 << 31) - 1)
@@ -42,9 +43,8 @@ def measure(name: str, rounds: int) -> dict[str, float]:
     models: dict[str, nn.Module] = {"bare": Synthetic(shapes)}
     for flags in DDP_FLAGS:
         if set(flags) <= set(inspect.signature(TorchDDP).parameters):
-            models[f"DDP({', '.join(flags)})"] = TorchDDP(
-                Synthetic(shapes), **dict.fromkeys(flags, True)
-            )
+            on: dict[str, Any] = dict.fromkeys(flags, True)
+            models[f"DDP({', '.join(flags)})"] = TorchDDP(Synthetic(shapes), **on)
     models["gradsync"] = DistributedDataParallel(Synthetic(shapes))
 
     times = defaultdict(list)

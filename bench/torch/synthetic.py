@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.spawn import spawn
 
 RANKS = 2
 GRADIENT_SETS = Path(__file__).resolve().parents[1] / "gradient_sets"
@@ -82,6 +83,5 @@ def on_ranks(work: Callable[..., Any], *arguments: Any) -> list[Any]:
     """What `work(*arguments)` returns in each of the new processes."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
     with tempfile.TemporaryDirectory() as folder:
-        spawn: Any = torch.multiprocessing.spawn
         spawn(_rank_main, (folder, work, arguments), nprocs=RANKS)
         return [torch.load(f"{folder}/{rank}.pt") for rank in range(RANKS)]

@@ -6,6 +6,7 @@ source "$(dirname "$0")/environment.sh"
 source "$root/tests/support/packages.sh"
 install_packages clang-tidy-19 doctest-dev libgloo-dev zlib1g-dev
 need torch mypy setuptools
+python -m pip install --quiet types-setuptools
 cd "$root"
 
 scratch=$(mktemp -d)

@@ -97,7 +97,7 @@ def test_peers_hear_of_an_uncaught_exception(r, hosts):
         sys.last_value = ZeroDivisionError()  # as Python leaves an uncaught exception
         _process._close_all()
         return
-    with pytest.raises(gradsync.PeerError, match="rank 2 left.*ZeroDivisionError"):
+    with pytest.raises(gradsync.PeerError, match=r"rank 2 left.*ZeroDivisionError"):
         loss(model(r.batch(0))).backward()
 
 

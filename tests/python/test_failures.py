@@ -1,5 +1,6 @@
 """Passes that throw, ranks that slip apart, and ranks that are lost."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -49,10 +50,8 @@ def test_a_backward_that_throws_abandons_its_step_on_every_rank(r, where):
 @on_ranks(2)
 def test_peers_do_not_wait_for_the_next_call_of_a_rank_that_threw(r):
     model, twin = r.pair(throwing_net())
-    try:
+    with contextlib.suppress(BoomError):
         loss(model.module(r.batch(0), "middle" if r.rank else None)).backward()
-    except BoomError:
-        pass
     r.barrier()
     loss(model.module(r.batch(1))).backward()
     loss(twin(r.batch(1))).backward()

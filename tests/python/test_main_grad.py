@@ -40,7 +40,7 @@ def test_micro_batches_are_summed_in_fp32(r):
 
 
 class Fused(torch.autograd.Function):
-    """A linear layer that adds its weight's gradient to the main grad itself, as Megatron's does."""
+    """A linear layer that adds its weight's gradient to the main grad itself, like Megatron's."""
 
     @staticmethod
     def forward(ctx, x, weight, keeps, returns_dummy):

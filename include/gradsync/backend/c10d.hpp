@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
@@ -124,15 +125,17 @@ class C10d {
 
   void broadcast(View view, int root, Watch& watch) {
     const View all = view.reinterpret(DType::u8);
+    // Not kept: under shared memory, the first broadcast is all that Gloo ever carries in bulk.
+    const at::Tensor staging =
+        at::empty({static_cast<std::int64_t>(std::min(chunk_bytes, all.count))}, at::kByte);
     for (std::size_t offset = 0; offset < all.count; offset += chunk_bytes) {
       const View part = all.slice(offset, std::min(chunk_bytes, all.count - offset));
-      reserve(part.count);
-      if (rank_ == root) std::memcpy(out_.data_ptr(), part.data, part.count);
-      std::vector<at::Tensor> tensors{head(out_, part.count)};
+      if (rank_ == root) std::memcpy(staging.data_ptr(), part.data, part.count);
+      std::vector<at::Tensor> tensors{head(staging, part.count)};
       c10d::BroadcastOptions options;
       options.rootRank = root;
       links_->run(watch, [&] { return everyone(watch).broadcast(tensors, options); });
-      if (rank_ != root) std::memcpy(part.data, out_.data_ptr(), part.count);
+      if (rank_ != root) std::memcpy(part.data, staging.data_ptr(), part.count);
     }
   }
 

@@ -29,7 +29,7 @@ class Model(lightning.LightningModule):
         loss = (y - x).square().mean()
         if not self.automatic_optimization:
             optimizer = self.optimizers()
-            with optimizer.toggled_model(sync_grad=index % 2 == 1):
+            with optimizer.toggle_model(sync_grad=index % 2 == 1):
                 self.manual_backward(loss / 2)
             if index % 2:
                 optimizer.step()

@@ -8,7 +8,7 @@ from gradsync.torch import DistributedDataParallel
 
 
 class GradsyncStrategy(DDPStrategy):
-    """`DDPStrategy` with gradsync's wrapper, which gets the keyword arguments that are left over."""
+    """`DDPStrategy` with gradsync's wrapper, which gets the remaining keyword arguments."""
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         if self._ddp_kwargs.get("main_grad"):

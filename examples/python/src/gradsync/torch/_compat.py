@@ -1,4 +1,4 @@
-"""The parts of DDP's interface that other libraries reach into, and those that have no counterpart."""
+"""The parts of DDP that other libraries reach into, and those that have no counterpart."""
 
 import weakref
 from collections.abc import Callable
@@ -54,8 +54,8 @@ def choose_devices(
         return None, None
     if device.type == "cpu" or not device_ids or len(device_ids) > 1:
         raise UsageError(
-            f"device_ids is {device_ids!r} and output_device is {output_device!r}, but the module is "
-            f"on {device}. Name its one GPU, or leave both out."
+            f"device_ids is {device_ids!r} and output_device is {output_device!r}, but the "
+            f"module is on {device}. Name its one GPU, or leave both out."
         )
     index = torch._utils._get_device_index
     output_device = device_ids[0] if output_device is None else output_device

@@ -55,7 +55,7 @@ class Engine:
             raise UsageError("the module has no parameters that are left to synchronise.")
         self._names = list(named)
         self.parameters = list(named.values())
-        self.ids = frozenset(map(id, self.parameters))
+        self.ids: frozenset[int] = frozenset(map(id, self.parameters))
         self.device = next(
             (p for p in self.parameters if p.requires_grad), self.parameters[0]
         ).device
@@ -69,7 +69,7 @@ class Engine:
             module.register_load_state_dict_post_hook(_rebase_after_loading)
 
     def _settle_claims(self, named: dict[str, nn.Parameter]) -> list["Engine"]:
-        """Closes the older wrappers that this one replaces. The others keep what they share with it."""
+        """Closes the older wrappers that this one replaces. The others keep what they share."""
         ids = set(map(id, named.values()))
         if any(ids & other.ids for other in _process.engines()):
             gc.collect()  # so that ranks agree on which of them still exist

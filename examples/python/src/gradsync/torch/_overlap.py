@@ -9,8 +9,8 @@ from gradsync.torch import _process
 class Overlap:
     """On a GPU, ranks that order two communicators' collectives differently can deadlock.
 
-    Buckets leave at times of each rank's own, so they wait for the end of backward once there is any
-    sign of other collectives in it. One in forward is such a sign, and comes in time.
+    Buckets leave at times of each rank's own, so they wait for the end of backward once there is
+    any sign of other collectives in it. One in forward is such a sign, and comes in time.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, wanted: bool | None) -> None:

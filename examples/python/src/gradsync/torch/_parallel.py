@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
@@ -35,8 +36,8 @@ def _refuse_to_train(_gradient: torch.Tensor) -> None:
 class DistributedDataParallel(TorchDDP):
     """PyTorch's `DistributedDataParallel`, for any pattern of forward and backward passes.
 
-    When `backward()` returns, each `.grad` is the mean over the ranks, or `None` if no rank used the
-    parameter. Every rank must run the same number of backward passes outside `no_sync()`.
+    When `backward()` returns, each `.grad` is the mean over the ranks, or `None` if no rank used
+    the parameter. Every rank must run the same number of backward passes outside `no_sync()`.
     Construction is collective. The positional arguments are DDP's, and the others are:
 
     Args:
@@ -139,7 +140,7 @@ class DistributedDataParallel(TorchDDP):
     # What is new
 
     def set_weight(self, weight: float) -> None:
-        """Sets this rank's weight in the next step, such as its number of tokens. Then it is 1 again."""
+        """Sets this rank's weight for the next step only, such as its number of tokens."""
         if weight not in (0, 1) and not self._live.options.weighted:
             raise UsageError(f"a weight of {weight} needs weighted=True in the constructor.")
         self._live.handle.set_weight(float(weight))
@@ -162,7 +163,7 @@ class DistributedDataParallel(TorchDDP):
 
     # DDP's interface
 
-    @torch._disable_dynamo(recursive=False)
+    @_disable_dynamo(recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_ids:
             device = torch.device(self.device_type, self.device_ids[0])
@@ -181,7 +182,7 @@ class DistributedDataParallel(TorchDDP):
             self._after_forward(output)
         return output
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _before_forward(self, trains: bool) -> None:
         engine = self._engine
         if engine is None or _C.in_backward():
@@ -192,7 +193,7 @@ class DistributedDataParallel(TorchDDP):
         engine.in_forward = trains
         engine.overlap.start_watching()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _after_forward(self, output: Any) -> None:
         outputs = [t for t in _find_tensors(output) if t.grad_fn is not None]
         if self._engine is not None:

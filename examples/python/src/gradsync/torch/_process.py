@@ -62,8 +62,9 @@ def collectives_so_far() -> int:
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         for device in group._device_types:
+            backend: Any = group._get_backend(device)
             try:
-                total += group._get_backend(device)._get_sequence_number_for_group()
+                total += backend._get_sequence_number_for_group()
             except RuntimeError:  # a backend that does not count
                 continue
     return total

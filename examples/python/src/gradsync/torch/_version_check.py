@@ -1,4 +1,4 @@
-"""Refuses another PyTorch than the extension was built against, before the loader does so obscurely."""
+"""Refuses another PyTorch than the extension was built for, more clearly than the loader would."""
 
 from importlib.util import find_spec
 from pathlib import Path
