@@ -180,6 +180,62 @@ TEST_CASE("ranks that broadcast from different roots get an error") {
   });
 }
 
+TEST_CASE("a thread that waits for another's slot hears of a failure") {
+  std::latch waiting(1);
+  run_threads(2, [&](Threads end) {
+    Reducer reducer(letters(2), std::move(end), {.wait = {.deadline = Seconds(20)}}, one_each);
+    if (reducer.rank() == 1) return waiting.wait();
+    std::jthread other;
+    const Slot slot = reducer.slot(0);
+    other = std::jthread([&] { expect_error<PeerError>([&] { give(reducer, 0, 1); }); });
+    reducer.launch(1);
+    std::this_thread::sleep_for(Seconds(0.02));
+    waiting.count_down();
+    expect_error<PeerError>([&] {
+      for (;;) (void)reducer.launched(0);
+    });
+  });
+}
+
+TEST_CASE("a launch that races with finish, while a third thread copies, cannot undo the finish") {
+  run_threads(2, [](Threads end) {
+    Reducer reducer(letters(1, 1'000'000), std::move(end), {.launch = Launch::manual});
+    const std::vector<float> gradient(1'000'000, reducer.rank() == 0 ? 8 : 0);
+    for (int step = 0; step < 12; ++step) {
+      std::atomic<int> added = 0;
+      const auto unless_too_late = [](auto call) {
+        try {
+          call();
+        } catch (const UsageError&) {  // the finish came first
+        }
+      };
+      {
+        const std::jthread copier([&] {
+          unless_too_late([&] {
+            reducer.add(0, gradient);
+            ++added;
+          });
+        });
+        const std::jthread launcher([&] { unless_too_late([&] { reducer.launch(1); }); });
+        std::this_thread::sleep_for(Seconds(step * 3e-5));
+        reducer.start_finish();
+      }
+      CHECK(reducer.wait().step == static_cast<std::uint64_t>(step));
+      if (reducer.rank() == 0 && added == 1) CHECK(value_of(reducer, 0) == 4);
+      reducer.clear();
+    }
+  });
+}
+
+TEST_CASE("ranks of which only one has a captured step get an error") {
+  run_threads(2, [](Threads end) {
+    Reducer reducer(letters(1), std::move(end));
+    plain_step(reducer);
+    if (reducer.rank() == 0) detail::Access::step(reducer).pin();
+    expect_error<MismatchError>([&] { plain_step(reducer); }, {"StepGraph"});
+  });
+}
+
 TEST_CASE("an interrupt ends a wait, and the peers learn of it") {
   std::latch interrupted(1);
   run_threads(2, [&](Threads end) {

@@ -63,7 +63,7 @@ class ReducerBase {
   void expect(ParamId id, std::uint32_t arrivals) { step_->expect(id, arrivals); }
   void skip(ParamId id) { step_->expect(id, 0); }
 
-  /// While on, contributions only accumulate and nothing launches: for every micro-batch but the
+  /// While on, contributions only accumulate and launch nothing: for every micro-batch but the
   /// last. The end of a step turns it off.
   void set_accumulating(bool on) { step_->set_accumulating(on); }
 
@@ -88,7 +88,8 @@ class ReducerBase {
   void set_tag(std::uint64_t tag) { step_->set_tag(tag); }
 
   /// Takes effect at the end of a step: unfreezing if any rank asks, freezing once all have and the
-  /// parameter has no gradient. A contribution to a frozen parameter unfreezes it.
+  /// parameter has no gradient. A stable place has one unless it is skipped.
+  /// A contribution to a frozen parameter unfreezes it.
   void set_frozen(ParamId id, bool frozen) { step_->set_frozen(id, frozen); }
 
   // The end of a step. A report is valid until the next step ends.

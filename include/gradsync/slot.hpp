@@ -42,7 +42,8 @@ class Slot {
     const auto step = step_.lock();
     if (!step)
       throw UsageError(detail::cat("parameter ", lease_.id, " has a slot but no reducer."));
-    step->commit(lease_, std::exchange(committed_, true));
+    step->commit(lease_, committed_);
+    committed_ = true;
   }
 
  private:

@@ -104,6 +104,7 @@ TEST_CASE("freezing moves no stable place, and thawing forgets what the memory h
   Reducer reducer(model, Threads());
   const View place = reducer.place(1);
   reducer.set_frozen(0, true);
+  reducer.skip(0);
   reducer.finish();
   CHECK(reducer.parameters()[0].frozen);
   CHECK(reducer.gradient(1).data == place.data);
@@ -112,6 +113,36 @@ TEST_CASE("freezing moves no stable place, and thawing forgets what the memory h
   give(reducer, 0, 2);
   reducer.finish();
   CHECK(value_of(reducer, 0) == 2);
+}
+
+TEST_CASE("a rank that would rather have a stable place frozen still reduces what it writes") {
+  run_threads(2, [](Threads end) {
+    std::vector<float> own(16);
+    std::vector<Parameter> model = letters(2);
+    model[1].gradient = own.data();
+    Reducer reducer(model, std::move(end), {}, one_each);
+    reducer.set_frozen(1, reducer.rank() == 1);
+    for (int step = 0; step < 2; ++step) {
+      reducer.clear();
+      give(reducer, 0, 1);
+      CHECK_FALSE(reducer.launched(1));
+      own.assign(16, reducer.rank() == 0 ? 2 : 4);
+      reducer.finish();
+      CHECK(value_of(reducer, 1) == 3);
+    }
+  });
+}
+
+TEST_CASE("sharded: a step with no weight has a norm that needs no other rank") {
+  run_threads(2, [](Threads end) {
+    Reducer reducer(letters(1), std::move(end), {}, bucketing::Sharded{});
+    if (reducer.rank() == 0) {
+      reducer.set_weight(0);
+      reducer.finish();
+      CHECK(reducer.norm().value == 0);
+    }
+    CHECK(reducer.join([](const StepReport&) {}) == 0);
+  });
 }
 
 TEST_CASE("sharded: each rank gets its slice, keeps it across plans, and gathers the values") {

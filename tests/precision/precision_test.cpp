@@ -152,6 +152,21 @@ TEST_CASE("a non-finite or abandoned step, or one that skips a parameter, keeps 
   });
 }
 
+TEST_CASE("a rank that contributes nothing keeps its residual, whatever its loss scale") {
+  run_threads(3, [](Threads end) {
+    auto reducer = over(wire::Int8{}, std::move(end), letters(1, 500));
+    Numbers gradient = random_numbers(500, DType::f32, static_cast<std::uint64_t>(reducer.rank()));
+    reducer.add(0, gradient.view());
+    reducer.finish();
+    const std::vector<float> saved = copy_of(reducer.residual(0));
+    reducer.clear();
+    reducer.rank() == 0 ? reducer.set_weight(0) : reducer.set_loss_scale(1024);
+    reducer.add(0, gradient.view());
+    reducer.finish();
+    CHECK((copy_of(reducer.residual(0)) == saved) == (reducer.rank() == 0));
+  });
+}
+
 TEST_CASE("weights give the mean over samples, the loss scale goes, and clipping keeps direction") {
   run_threads(2, [](Threads end) {
     Reducer reducer(letters(3, 8), std::move(end), {.reduction = Reduction::weighted_mean});

@@ -55,8 +55,18 @@ TEST_CASE("forbid gives every rank the same error, with parameters and ranks, an
     CHECK(error.parameters() == Names{"b", "c"});
     CHECK(error.ranks() == Ranks{1, 3});
     CHECK_FALSE(reducer.has_gradient(0));
+    CHECK(reducer.report().outcome == Outcome::rejected);
     give_all(reducer, 2);
     reducer.finish();
     CHECK(value_of(reducer, 1) == 2);
+  });
+}
+
+TEST_CASE("ranks with different unused-parameter policies get an error at construction") {
+  run_threads(2, [](Threads end) {
+    const unused::Any policy = end.rank() == 0 ? unused::Any() : unused::Any(unused::ZeroFill{});
+    expect_error<MismatchError>(
+        [&] { Reducer(letters(3), std::move(end), {}, one_each, precision::Native{}, policy); },
+        {"fills 0", "fills 3"});
   });
 }

@@ -94,7 +94,7 @@ class C10d {
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
-    const View own = detail::slice_of(view, bounds, rank_);
+    const View own = slice_of(view, bounds, rank_);
     send_to_owners(view, bounds, watch, [&](std::size_t offset, std::size_t count) {
       const ConstView rows(in_.data_ptr(), count * ranks(), view.dtype);
       device().sum_rows(own.slice(offset, count), rows, scale, {});
@@ -102,7 +102,7 @@ class C10d {
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
-    const std::size_t length = detail::slice_of(send, bounds, rank_).count;
+    const std::size_t length = slice_of(send, bounds, rank_).count;
     send_to_owners(send, bounds, watch, [&](std::size_t offset, std::size_t count) {
       const std::byte* from = bytes_of(in_);
       for (std::size_t r = 0; r < ranks(); ++r)
@@ -230,7 +230,7 @@ class C10d {
   void for_each_round(BasicView<Void> view, Bounds bounds, Round round) {
     std::size_t longest = 0;
     for (int r = 0; r < size_; ++r) {
-      longest = std::max(longest, detail::slice_of(view, bounds, r).count);
+      longest = std::max(longest, slice_of(view, bounds, r).count);
     }
     const std::size_t stride =
         std::min(longest, std::max<std::size_t>(chunk_bytes / size_of(view.dtype) / ranks(), 1));
@@ -239,7 +239,7 @@ class C10d {
       sent_.clear();
       received_.clear();
       const auto part = [&](int r) {
-        const BasicView<Void> slice = detail::slice_of(view, bounds, r);
+        const BasicView<Void> slice = slice_of(view, bounds, r);
         const std::size_t begin = std::min(offset, slice.count);
         return slice.slice(begin, std::min(stride, slice.count - begin));
       };

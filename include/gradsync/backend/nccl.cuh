@@ -78,7 +78,7 @@ class Nccl {
     prescale({&view, 1}, scale);
     connection_->queue("ncclReduceScatter", watch, [&](ncclComm_t handle, cudaStream_t on) {
       if (are_equal(bounds)) {
-        const View own = detail::slice_of(view, bounds, rank());
+        const View own = slice_of(view, bounds, rank());
         require(ncclReduceScatter(view.data, own.data, own.count, type(view), ncclSum, handle, on));
         return;
       }
@@ -92,7 +92,7 @@ class Nccl {
   void all_gather(View view, Bounds bounds, Watch& watch) {
     connection_->queue("ncclAllGather", watch, [&](ncclComm_t handle, cudaStream_t on) {
       if (are_equal(bounds)) {
-        const View own = detail::slice_of(view, bounds, rank());
+        const View own = slice_of(view, bounds, rank());
         require(ncclAllGather(own.data, view.data, own.count, type(view), handle, on));
         return;
       }
@@ -107,7 +107,7 @@ class Nccl {
       for_each_slice(send, bounds, [&](int owner, ConstView slice) {
         require(ncclSend(slice.data, slice.count, type(send), owner, handle, on));
       });
-      const std::size_t count = detail::slice_of(send, bounds, rank()).count;
+      const std::size_t count = slice_of(send, bounds, rank()).count;
       for (int peer = 0; peer < size() && count > 0; ++peer) {
         const View row = receive.slice(static_cast<std::size_t>(peer) * count, count);
         require(ncclRecv(row.data, count, type(send), peer, handle, on));
@@ -199,7 +199,7 @@ class Nccl {
   template <class Void, class Visit>
   void for_each_slice(BasicView<Void> view, Bounds bounds, const Visit& visit) const {
     for (int owner = 0; owner < size(); ++owner) {
-      const auto slice = detail::slice_of(view, bounds, owner);
+      const auto slice = slice_of(view, bounds, owner);
       if (slice.count > 0) visit(owner, slice);
     }
   }

@@ -38,6 +38,8 @@ using Bounds = std::span<const std::size_t>;
 /// which
 ///   stays alive while a failed collective may touch it. If it throws `ResourceError` on some
 ///   ranks, the channel stays usable.
+/// - `poll()`: throws what a wait would, if a peer has aborted or called the roll. It does not
+/// block.
 /// - `std::vector<int> roll_call()`: after a timeout, the ranks that are not waiting too, in 1.5 s.
 /// - `Stream stream()`, `check(watch)`, `drain(watch)`: for a backend that queues. `check` throws
 /// if
@@ -81,8 +83,6 @@ concept SubgroupBackend =
       backend.all_reduce_among(ranks, views, 1.0, watch);
     };
 
-namespace detail {
-
 /// The part of `view` that `rank` owns.
 template <class Void>
 BasicView<Void> slice_of(BasicView<Void> view, Bounds bounds, int rank) noexcept {
@@ -90,5 +90,4 @@ BasicView<Void> slice_of(BasicView<Void> view, Bounds bounds, int rank) noexcept
   return view.slice(bounds[index], bounds[index + 1] - bounds[index]);
 }
 
-}  // namespace detail
 }  // namespace gradsync

@@ -16,6 +16,7 @@ enum class Outcome : std::uint8_t {
   no_weight,   ///< Every rank had weight zero, so there is no gradient.
   abandoned,   ///< Some rank abandoned the step, so there is no gradient.
   all_joined,  ///< Every rank is out of data.
+  rejected,    ///< The step ended in an error on every rank, so there is no gradient.
 };
 
 /// One bucket in one step, on this rank.

@@ -24,7 +24,8 @@ enum class Verdict : std::uint8_t {
   reject,     ///< Drop the step, with an `UnusedParameterError` on every rank.
 };
 
-/// A pure function from an absence to a verdict. It may run on the communication thread.
+/// A pure function from an absence to a verdict. It may run on the communication thread, and is
+/// tried on each parameter at construction, to compare the ranks' policies.
 template <class U>
 concept UnusedPolicy = requires(const U& policy, Absence absence) {
   { policy.judge(absence) } -> std::same_as<Verdict>;

@@ -29,10 +29,11 @@ struct ViewAdapter {};
 
 /// Contiguous elements that someone else owns. Use the aliases `View` and `ConstView`.
 template <class Void>
-struct BasicView {
+class BasicView {
   template <class T>
   using Like = std::conditional_t<std::is_const_v<Void>, const T, T>;
 
+ public:
   Void* data = nullptr;
   std::size_t count = 0;
   DType dtype = DType::f32;

@@ -194,11 +194,16 @@ class BetweenSteps {
                                    : "its reducer was destroyed in mid-step");
   }
 
-  /// Locks, and throws if the reducer has failed or the step is past `latest`.
-  Lock enter(const char* call, Phase latest) {
-    Lock lock(mutex_);
+  /// Throws if the reducer has failed or the step is past `latest`.
+  void admit(const char* call, Phase latest) const {
     parts_.channel.throw_if_failed();
     if (phase_ > latest) throw UsageError(out_of_order(call), {parts_.declared.step});
+  }
+
+  /// Locks and admits.
+  Lock enter(const char* call, Phase latest) {
+    Lock lock(mutex_);
+    admit(call, latest);
     return lock;
   }
 

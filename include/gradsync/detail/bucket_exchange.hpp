@@ -18,6 +18,9 @@ struct Scales {
   double local = 1;
   double common = 1;
   double loss = 1;
+  /// False on a rank that contributes nothing. Its loss scale may be stale, so it leaves its
+  /// residuals alone.
+  bool feedback = true;
 };
 
 /// Runs the wire on one bucket after another.
@@ -85,6 +88,7 @@ class BucketExchange final : public Exchange {
 
   void add_residual(View flat) override {
     require_feedback(flat);
+    if (!scales_.feedback) return;
     for (const auto& [piece, position, owner] : entry().layout.segments) {
       transfers_.push_back({flat.slice(position, piece.count), schedule_.residuals()->view(piece),
                             scales_.loss, true});
@@ -95,8 +99,10 @@ class BucketExchange final : public Exchange {
   void keep_residual(ConstView flat) override {
     require_feedback(flat);
     for (const auto& [piece, position, owner] : entry().layout.segments) {
-      transfers_.push_back({schedule_.next_residuals().view(piece),
-                            flat.slice(position, piece.count), 1 / scales_.loss});
+      const View next = schedule_.next_residuals().view(piece);
+      transfers_.push_back(scales_.feedback
+                               ? Transfer{next, flat.slice(position, piece.count), 1 / scales_.loss}
+                               : Transfer{next, schedule_.residuals()->view(piece)});
     }
     submit();
   }

@@ -15,12 +15,13 @@ namespace gradsync::detail {
 
 enum class Ending : std::uint8_t { normal, abandon, joined };
 
-/// What this rank says of a step. The weight and the loss scale are fixed from the first launch on,
+/// What this rank says of a step. What stands before `tag` is fixed from the first launch on,
 /// and the rest from `start_finish` on.
 struct Declaration {
   std::uint64_t step = 0;
   double weight = 1;
   double loss_scale = 1;
+  bool out_of_data = false;
   std::optional<std::uint64_t> tag{};
   Ending ending = Ending::normal;
   Clock::time_point finish_began{};
@@ -79,7 +80,8 @@ inline void require_agreement(Channel& channel, const StepRecord& record, const 
   };
   for (const auto& [value, name, advice] : {
            Check{StepRecord::step, "step number", "Every rank must finish every step."},
-           Check{StepRecord::plan, "plan", "Every rank must pin and replay the same steps."},
+           Check{StepRecord::plan, "plan",
+                 "Every rank must capture, replay and destroy a StepGraph at the same steps."},
            Check{StepRecord::tag, "tag",
                  "The ranks have run different numbers of backward passes or optimizer steps."},
            Check{StepRecord::loss_scale, "loss scale", "Set the same loss scale on every rank."},

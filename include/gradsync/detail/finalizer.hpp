@@ -39,7 +39,7 @@ class Finalizer {
 
   /// Ends a step that left no gradients.
   void drop(bool abandoned) noexcept {
-    state_ = abandoned ? State::void_step : State::unmeasured;
+    state_ = abandoned ? State::void_step : State::empty_step;
     clipped_ = false;
   }
 
@@ -59,7 +59,10 @@ class Finalizer {
   /// Whether the norm is that of a group of reducers.
   [[nodiscard]] bool shared() const noexcept { return state_ == State::shared; }
   /// For gradients that the replay of a captured step has written.
-  void assume_measured(bool yes) noexcept { state_ = yes ? State::measured : State::unmeasured; }
+  void assume_measured(bool yes) noexcept {
+    state_ = yes ? State::measured : State::unmeasured;
+    clipped_ = false;
+  }
   void mark_shared() noexcept { state_ = State::shared; }
 
   /// Collective if the model is sharded and the norm has not been measured.
@@ -68,6 +71,11 @@ class Finalizer {
       const double nan = std::numeric_limits<double>::quiet_NaN();
       channel_.drain();
       channel_.device().write(cell_view(), &nan, channel_.stream());
+      state_ = State::measured;
+    }
+    if (state_ ==
+        State::empty_step) {  // with no collective, since ranks that have joined do not ask
+      channel_.device().transfer(zeroing(cell_view()), channel_.stream());
       state_ = State::measured;
     }
     if (!measured()) measure_scaled(1);
@@ -96,7 +104,7 @@ class Finalizer {
   }
 
  private:
-  enum class State : char { unmeasured, void_step, measured, shared };
+  enum class State : char { unmeasured, empty_step, void_step, measured, shared };
 
   [[nodiscard]] double* cell() const noexcept { return static_cast<double*>(cell_.get()); }
   [[nodiscard]] View cell_view() const noexcept { return {cell(), 1, model_.memory()}; }

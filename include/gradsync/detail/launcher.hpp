@@ -29,7 +29,7 @@ class Launcher {
     const Intake::Cell& cell = parts_.intake[id];
     if (cell.closed) return true;  // by an earlier piece
     if (cell.writing) return false;
-    if (cell.stable) return cell.final || cell.wants_frozen || parts_.forecast.skipped(id);
+    if (cell.stable) return cell.final || parts_.forecast.skipped(id);
     return parts_.forecast.ready(id);
   }
 

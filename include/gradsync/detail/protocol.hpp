@@ -72,7 +72,8 @@ class Protocol {
       finalize();
       if (!parts_.pinned) parts_.schedule.note_use(used);
     } else {
-      parts_.finalizer.drop(report.outcome == Outcome::abandoned);
+      parts_.finalizer.drop(report.outcome == Outcome::abandoned ||
+                            report.outcome == Outcome::rejected);
     }
     complete_report();
     parts_.forecast.end_step();
@@ -104,6 +105,7 @@ class Protocol {
     (void)channel_.take_bytes();
     bucket_began_.resize(parts_.schedule.plan().size());
     scales_ = weights_.agree(parts_.declared);
+    scales_->feedback = parts_.declared.weight > 0 && !parts_.declared.out_of_data;
     parts_.finalizer.settle_residuals();
   }
 
@@ -114,7 +116,7 @@ class Protocol {
     const bool contributes = weighted && declared.ending == Ending::normal;
     mine_.reset();
     mine_.put(StepRecord::step, declared.step);
-    mine_.put(StepRecord::plan, parts_.schedule.hash());
+    mine_.put(StepRecord::plan, parts_.schedule.hash() + (parts_.pinned > 0 ? 1 : 0));
     if (declared.tag) mine_.put(StepRecord::tag, *declared.tag);
     if (contributes)
       mine_.put(StepRecord::loss_scale, same_bits<std::uint64_t>(declared.loss_scale));
@@ -131,11 +133,11 @@ class Protocol {
       const Intake::Cell& cell = parts_.intake[id];
       unfrozen.set(id, !cell.wants_frozen);
       if (!contributes) continue;
-      const bool trained = !cell.wants_frozen && !parts_.model[id].frozen;
-      const bool here = cell.filled || cell.side_filled ||
-                        (cell.stable && trained && !parts_.forecast.skipped(id));
+      const bool live = !parts_.model[id].frozen;
+      const bool here =
+          cell.filled || cell.side_filled || (cell.stable && live && !parts_.forecast.skipped(id));
       used.set(id, here);
-      missing.set(id, trained && !here);
+      missing.set(id, live && !cell.wants_frozen && !here);
       late.set(id, cell.side_filled);
     }
 
@@ -167,7 +169,7 @@ class Protocol {
       if (!record_[StepRecord::joined][static_cast<std::size_t>(rank)]) last_with_data_ = rank;
     }
 
-    report.outcome = Outcome::abandoned;
+    report.outcome = report.abandoned_by.empty() ? Outcome::rejected : Outcome::abandoned;
     if (parts_.pinned) {
       if (auto departure = departure_from(previous_, record_, parts_.model, step())) {
         return std::make_exception_ptr(*departure);

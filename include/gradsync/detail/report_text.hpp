@@ -14,9 +14,9 @@ inline std::string outcome_text(const StepReport& report) {
     case Outcome::reduced: return cat("reduced, total weight ", report.total_weight);
     case Outcome::no_weight: return "no rank had a weight";
     case Outcome::all_joined: return "every rank is out of data";
+    case Outcome::rejected: return "rejected";
     case Outcome::abandoned: break;
   }
-  if (report.abandoned_by.empty()) return "rejected";
   return cat("abandoned by ", rank_list(report.abandoned_by));
 }
 

@@ -71,10 +71,10 @@ class Step : public BetweenSteps {
 
   void drop(const Lease& lease, bool unwinding) noexcept {
     const Lock lock(mutex_);
+    wake_writers();
     if (parts_.channel.failed() || !is_current(lease)) return;
     parts_.intake.end_write(lease, false);
     spoiled_ = spoiled_ || (unwinding && !lease.overwrite);
-    wake_writers();
   }
 
   View place(ParamId id, Stream stream) {
@@ -88,6 +88,8 @@ class Step : public BetweenSteps {
         misuse(id, "cannot become a stable place: its bucket has left.");
       order_after_earlier_work(id, stream);
       parts_.intake.make_stable(id, stream);
+    } else if (!parts_.intake[id].closed) {
+      order_after_earlier_work(id, stream);
     }
     return parts_.schedule.gradients().view(id);
   }
@@ -117,8 +119,7 @@ class Step : public BetweenSteps {
   }
 
   void launch(std::size_t buckets) {
-    Lock lock = enter("launch", Phase::open);
-    await_copies(lock);
+    const Lock lock = enter_after_copies("launch");
     launcher_.for_each_waiting(buckets, [&](ParamId id) {
       const Intake::Cell& cell = parts_.intake[id];
       if (cell.closed) return;
@@ -173,8 +174,8 @@ class Step : public BetweenSteps {
   }
 
   void clear(Stream stream, bool zero_places) {
-    Lock lock = enter_before_launch("clear");
-    await_copies(lock);
+    const Lock lock = enter_after_copies("clear");
+    require_no_launch("clear");
     require_no_open_slot("clear");
     if (phase_ == Phase::idle) parts_.intake.streams().move_home(stream);
     for (ParamId id = 0; phase_ == Phase::open && id < parts_.model.size(); ++id) {
@@ -196,8 +197,7 @@ class Step : public BetweenSteps {
   }
 
   void start_finish(Stream stream, Ending ending) {
-    Lock lock = enter(ending == Ending::abandon ? "abandon" : "finish", Phase::open);
-    await_copies(lock);
+    const Lock lock = enter_after_copies(ending == Ending::abandon ? "abandon" : "finish");
     if (spoiled_) ending = Ending::abandon;
     if (ending != Ending::abandon) require_no_open_slot("finish");
     open_step(ending != Ending::abandon);
@@ -205,6 +205,7 @@ class Step : public BetweenSteps {
     Declaration& declared = parts_.declared;
     declared.finish_began = Clock::now();
     declared.ending = ending;
+    if (ending == Ending::joined) declared.out_of_data = true;  // nothing has been launched
     // Whatever a failed backward has left need not be sent.
     if (ending == Ending::abandon && !launcher_.any_launched()) declared.weight = 0;
     phase_ = Phase::finishing;
@@ -295,13 +296,25 @@ class Step : public BetweenSteps {
     }
   }
 
+  void require_no_launch(const char* call) const {
+    if (!launcher_.any_launched()) return;
+    throw UsageError(cat("step ", parts_.declared.step, ": ", call,
+                         " must come before the step's first launch. Call it before backward."),
+                     {parts_.declared.step});
+  }
+
   Lock enter_before_launch(const char* call) {
     Lock lock = enter(call, Phase::open);
-    if (launcher_.any_launched()) {
-      throw UsageError(cat("step ", parts_.declared.step, ": ", call,
-                           " must come before the step's first launch. Call it before backward."),
-                       {parts_.declared.step});
-    }
+    require_no_launch(call);
+    return lock;
+  }
+
+  /// Other calls get in while it waits for other threads' copies, so it checks afterwards.
+  Lock enter_after_copies(const char* call) {
+    Lock lock(mutex_);
+    while (!await(lock, [&] { return copying_ == 0; })) {
+    }  // a copy always ends
+    admit(call, Phase::open);
     return lock;
   }
 
@@ -379,15 +392,13 @@ class Step : public BetweenSteps {
     if (cell.writer == std::this_thread::get_id()) misuse(id, "has an open slot. Commit it first.");
     const std::uint64_t step = parts_.declared.step;
     const auto step_is_over = [&] { return phase_ != Phase::open || parts_.declared.step != step; };
-    if (!await(lock, [&] { return step_is_over() || !cell.writing; })) {
+    const bool in_time =
+        await(lock, [&] { return parts_.channel.failed() || step_is_over() || !cell.writing; });
+    parts_.channel.throw_if_failed();
+    if (!in_time) {
       misuse(id, "has a slot that another thread has kept open past the deadline.");
     }
     if (step_is_over()) misuse(id, "was waiting for another thread's slot when the step ended.");
-  }
-
-  void await_copies(Lock& lock) {
-    while (!await(lock, [&] { return copying_ == 0; })) {
-    }  // a copy always ends
   }
 
   template <class Done>

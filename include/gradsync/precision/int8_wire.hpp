@@ -35,8 +35,8 @@ class Int8 {
 
     const View values = exchange.scratch(shape.count, DType::f32);
     const View blocks = exchange.scratch(encoded(shape.count), DType::u8);
-    const View my_values = detail::slice_of(values, shape.bounds, exchange.rank());
-    const View my_blocks = detail::slice_of(blocks, byte_bounds_, exchange.rank());
+    const View my_values = slice_of(values, shape.bounds, exchange.rank());
+    const View my_blocks = slice_of(blocks, byte_bounds_, exchange.rank());
     const View rows = exchange.scratch(encoded(shape.longest_slice()) * ranks, DType::u8)
                           .slice(0, my_blocks.count * ranks);
 

@@ -29,7 +29,7 @@ void check_slices(backend::Nccl& nccl, Watch& watch, Bounds bounds, DType dtype)
   const std::size_t count = bounds.back();
   const Values sum = sum_of_numbers(nccl.size(), count, 0.5);
   const Tensor data(numbers_of(rank, count), dtype);
-  const View own = detail::slice_of(data.view, bounds, rank);
+  const View own = slice_of(data.view, bounds, rank);
   const Tensor rows(own.count * static_cast<std::size_t>(nccl.size()), dtype);
 
   nccl.all_to_all(data.view, bounds, rows.view, watch);

@@ -83,7 +83,7 @@ void check_slices(Fixture& f, View memory, std::mt19937& random) {
     bounds.push_back(bounds.back() + (random() % 4 == 0 ? 0 : random() % 700));
   }
   const View view = memory.slice(3, bounds.back());
-  const View mine = detail::slice_of(view, bounds, rank);
+  const View mine = slice_of(view, bounds, rank);
   const std::size_t first = bounds[std::size_t(rank)];
 
   fill_pattern(view, rank);

@@ -91,7 +91,4 @@ inline Device& host_device() {
   return *device;
 }
 
-namespace detail {
-using gradsync::host_device;
-}  // namespace detail
 }  // namespace gradsync

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Outcome = Literal["reduced", "no_weight", "abandoned", "all_joined"]
-_OUTCOMES: tuple[Outcome, ...] = ("reduced", "no_weight", "abandoned", "all_joined")
+Outcome = Literal["reduced", "no_weight", "abandoned", "all_joined", "rejected"]
+_OUTCOMES: tuple[Outcome, ...] = ("reduced", "no_weight", "abandoned", "all_joined", "rejected")
 
 
 @dataclass(frozen=True)
