@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -55,18 +55,16 @@ class Meeting {
       ring();
       return;
     }
-    // Yielding lets a rank on this core run, and is cheaper than a sleep if the wait is short.
-    constexpr int yields = 16;
-    for (int turn = 0;; turn = std::min(turn + 1, yields)) {
+    // A short wait is cheaper than a sleep. It does not yield, since that would give a whole time
+    // slice to any busy thread, while a sleeper is woken at once.
+    const auto spin_until = Clock::now() + std::chrono::microseconds(20);
+    for (;;) {
       const std::uint32_t bell = room_->bell.load();
       // Read first: a peer that closes the room after this barrier must not fail it.
       const bool is_closed = closed();
       if (room_->completed.load() != before) return;
       if (is_closed) throw_if_closed();
-      if (turn < yields) {
-        std::this_thread::yield();
-        continue;
-      }
+      if (Clock::now() < spin_until) continue;
       watch.check();
       poll();
       room_->sleepers.fetch_add(1);
