@@ -8,6 +8,13 @@
 
 using namespace support;
 
+// Enough elements that a pass over them takes milliseconds.
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+constexpr std::size_t slow_count = std::size_t{1} << 17U;
+#else
+constexpr std::size_t slow_count = std::size_t{1} << 22U;
+#endif
+
 TEST_SUITE_BEGIN("faults");
 
 TEST_CASE("a rank that never finishes is named, with the step and the bucket, after a warning") {
@@ -73,12 +80,8 @@ TEST_CASE("a reducer that is destroyed in mid-step does not wait, and its peers 
 }
 
 TEST_CASE("a rank that gives up keeps its memory until a peer has finished summing from it") {
-// Rank 0 has all the work, and it takes longer than rank 1's deadline.
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-  constexpr std::size_t count = std::size_t{1} << 20U;
-#else
-  constexpr std::size_t count = std::size_t{1} << 25U;
-#endif
+  // Rank 0 has all the work, and it takes longer than rank 1's deadline.
+  constexpr std::size_t count = 8 * slow_count;
   const std::array<std::size_t, 3> bounds{0, count, count};
   std::latch ready(2);
   run_threads(2, [&](Threads end) {
@@ -199,8 +202,8 @@ TEST_CASE("a thread that waits for another's slot hears of a failure") {
 
 TEST_CASE("a launch that races with finish, while a third thread copies, cannot undo the finish") {
   run_threads(2, [](Threads end) {
-    Reducer reducer(letters(1, 1'000'000), std::move(end), {.launch = Launch::manual});
-    const std::vector<float> gradient(1'000'000, reducer.rank() == 0 ? 8 : 0);
+    Reducer reducer(letters(1, 2 * slow_count), std::move(end), {.launch = Launch::manual});
+    const std::vector<float> gradient(2 * slow_count, reducer.rank() == 0 ? 8 : 0);
     for (int step = 0; step < 12; ++step) {
       std::atomic<int> added = 0;
       const auto unless_too_late = [](auto call) {
@@ -216,8 +219,11 @@ TEST_CASE("a launch that races with finish, while a third thread copies, cannot 
             ++added;
           });
         });
-        const std::jthread launcher([&] { unless_too_late([&] { reducer.launch(1); }); });
-        std::this_thread::sleep_for(Seconds(step * 3e-5));
+        const std::jthread launcher([&] {
+          std::this_thread::sleep_for(Seconds(step % 2 == 0 ? 3e-4 : 9e-4));
+          unless_too_late([&] { reducer.launch(1); });
+        });
+        std::this_thread::sleep_for(Seconds(6e-4));
         reducer.start_finish();
       }
       CHECK(reducer.wait().step == static_cast<std::uint64_t>(step));

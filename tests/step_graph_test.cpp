@@ -96,6 +96,20 @@ TEST_CASE("replays clip and feed errors back exactly as ordinary steps do" *
   });
 }
 
+TEST_CASE("each replay can be clipped outside the graph" * doctest::test_suite("ranks")) {
+  once([] {
+    on_ranks(2, [](const Rank& me) {
+      FixedModel model(me.backend());
+      model.warm_up();
+      StepGraph graph(model.reducer, model.queue, [&] { model.step(); });
+      for (int i = 0; i < 2; ++i) {
+        graph.replay(model.queue);
+        CHECK_NOTHROW(model.reducer.clip(1, model.queue));
+      }
+    });
+  });
+}
+
 TEST_CASE("a departure during capture is an error on every rank, and training goes on" *
           doctest::test_suite("ranks")) {
   once([] {
