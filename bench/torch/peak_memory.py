@@ -20,6 +20,8 @@ from synthetic import RANKS, Synthetic, on_ranks, read_shapes, require_mean, set
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
+NOISE_MIB = 1  # by which runs of one wrapper differ
+
 
 def proportional_mib(process: int) -> float:
     """Without the pages of program files, whose share depends on who else runs them."""
@@ -81,7 +83,7 @@ def main() -> int:
     for frozen in (0.0, 0.99):
         theirs, ours = (max(on_ranks(measure, name, frozen, which)) for which in (False, True))
         print(f"  {frozen:4.0%} frozen: DDP {theirs:6.1f}, gradsync {ours:6.1f}", flush=True)
-        more |= ours > theirs
+        more |= ours > theirs + NOISE_MIB
     return int(more)
 
 

@@ -193,7 +193,7 @@ class C10d {
   /// Sends the next `sent_[r]` bytes of `out_` to rank `r`, and gets `received_[r]` into `in_`.
   void exchange(c10d::Backend& group, Watch& watch) {
     const auto total = [](const std::vector<std::int64_t>& sizes) {
-      return std::accumulate(sizes.begin(), sizes.end(), std::size_t{0});
+      return static_cast<std::size_t>(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}));
     };
     at::Tensor out = head(out_, total(sent_));
     at::Tensor in = head(in_, total(received_));
