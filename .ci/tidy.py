@@ -1,7 +1,7 @@
 """Runs clang-tidy on the translation units of a finished build, and fails if any C++ file of the
 repository is in none of them.
 
-    python .ci/tidy.py BUILD_FOLDER [prefix of files that another script checks ...]
+    python .ci/tidy.py BUILD_FOLDER
 """
 
 import json
@@ -10,11 +10,35 @@ import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import nanobind
+
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDED = re.compile(r"^\.+ (/.+)$")
+
+
+# These are built by projects of their own.
+STRAYS = ["examples/dlpack/module.cpp", "examples/python/csrc/nccl.cu", "tests/gpu/kernels.cu"]
+# tests/python/lint.sh checks what includes PyTorch.
+NEED_TORCH = (
+    "examples/libtorch/",
+    "examples/python/csrc/",
+    "include/gradsync/adapters/torch",
+    "include/gradsync/backend/c10d",
+    "tests/libtorch/",
+)
+
+
+def unit_of_strays(build: str, units: dict[str, dict[str, str]]) -> dict[str, str]:
+    """One unit for all of them, with the flags of a program on the simulated CUDA runtime."""
+    file = Path(build, "strays.cpp").resolve()
+    file.write_text("".join(f'#include "{ROOT / name}"\n' for name in STRAYS))
+    compiler, flags = units[str(ROOT / "examples/slurm/main.cu")]["command"].split(" ", 1)
+    headers = ["-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include")]
+    return {"file": str(file), "command": f"{compiler} {shlex.join(headers)} {flags}"}
 
 
 def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
@@ -33,20 +57,20 @@ def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
     return run.returncode == 0, files
 
 
-def main(build: str, *elsewhere: str) -> int:
+def main(build: str) -> int:
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     units = {unit["file"]: unit for unit in commands if "nvcc" not in unit["command"].split()[0]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(tidy, units.values()))
+        results = list(pool.map(tidy, [*units.values(), unit_of_strays(build, units)]))
 
     checked = set().union(*(files for _, files in results))
     listing = ["git", "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu", "*.h"]
     names = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
-    missed = [n for n in names if ROOT / n not in checked and not n.startswith(elsewhere)]
+    missed = [n for n in names if ROOT / n not in checked and not n.startswith(NEED_TORCH)]
     for name in missed:
         print(f"clang-tidy did not see {name}")
     return int(bool(missed) or not all(clean for clean, _ in results))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1]))

@@ -40,9 +40,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for path in arguments.sets:
         lines = [line.split() for line in path.read_text().splitlines()]
-        shapes = [
-            words[1:] for words in lines if words and not words[0].startswith("#")
-        ]
+        shapes = [words[1:] for words in lines if words and not words[0].startswith("#")]
         counts = [math.prod(map(int, shape)) for shape in shapes]
         seconds = seconds_per_call(counts, arguments.device)
         print(f"{path.stem}\ttorch_foreach\t{seconds:.9f}\t{8 * sum(counts)}")

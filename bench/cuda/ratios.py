@@ -23,32 +23,20 @@ def rows(lines: Iterable[str]) -> list[tuple[str, str, str]]:
         name, contender, seconds, moved = line.rstrip("\n").split("\t")
         rate[contender][name] = int(moved) / float(seconds)
 
-    def row(
-        label: str, over: str, under: str, target: float | None
-    ) -> tuple[str, str, str]:
-        ratios = {
-            s: rate[over][s] / rate[under][s] for s in rate[over] if s in rate[under]
-        }
+    def row(label: str, over: str, under: str, target: float | None) -> tuple[str, str, str]:
+        ratios = {s: rate[over][s] / rate[under][s] for s in rate[over] if s in rate[under]}
         text = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
         if target is None:
             return label, text, "noted"
-        judged = [
-            ratio for name, ratio in ratios.items() if name != TINY or under != "copy"
-        ]
+        judged = [ratio for name, ratio in ratios.items() if name != TINY or under != "copy"]
         if not judged:
             return f"{label} >= {target}", "not measured", "skipped"
         return f"{label} >= {target}", text, "ok" if min(judged) >= target else "MISSED"
 
     variants = [name for name in rate if name.startswith("pack_")]
     return [
-        *(
-            row(f"bandwidth, {name} / copy", name, "copy", t)
-            for name, t in AGAINST_COPY.items()
-        ),
-        *(
-            row(f"time, {name} / pack", "pack", name, t)
-            for name, t in AGAINST_PACK.items()
-        ),
+        *(row(f"bandwidth, {name} / copy", name, "copy", t) for name, t in AGAINST_COPY.items()),
+        *(row(f"time, {name} / pack", "pack", name, t) for name, t in AGAINST_PACK.items()),
         *(row(f"bandwidth, {name} / pack", name, "pack", None) for name in variants),
     ]
 

@@ -31,9 +31,7 @@ def faults_of(body: str, ptx: str, report: str) -> list[str]:
         "has too few 16-byte loads": loads < WIDE_ACCESSES[body][0],
         "has too few 16-byte stores": stores < WIDE_ACCESSES[body][1],
         "has too many registers": registers > MOST_REGISTERS.get(body, 255),
-        "has a barrier or an atomic": bool(
-            re.search(r"\b(bar|barrier|atom|red)\.", ptx)
-        ),
+        "has a barrier or an atomic": bool(re.search(r"\b(bar|barrier|atom|red)\.", ptx)),
     }
     return [f"{body} {fault}" for fault, found in checks.items() if found]
 
@@ -50,12 +48,8 @@ def check(nvcc: Path, architecture: str, folder: Path) -> list[str]:
         capture_output=True,
         text=True,
     ).stderr
-    reports = {
-        part.split("'")[0]: part for part in log.split("Compiling entry function '")[1:]
-    }
-    entries = {
-        part.split("(")[0]: part for part in target.read_text().split(".entry ")[1:]
-    }
+    reports = {part.split("'")[0]: part for part in log.split("Compiling entry function '")[1:]}
+    entries = {part.split("(")[0]: part for part in target.read_text().split(".entry ")[1:]}
     faults = []
     for body in WIDE_ACCESSES:
         names = [name for name in entries if f"{len(body)}{body}" in name]
@@ -72,9 +66,7 @@ def main() -> int:
         sys.exit("nvcc is not on the PATH")
     with tempfile.TemporaryDirectory() as folder:
         faults = [
-            f
-            for a in ("sm_80", "sm_90")
-            for f in check(Path(nvcc).resolve(), a, Path(folder))
+            f for a in ("sm_80", "sm_90") for f in check(Path(nvcc).resolve(), a, Path(folder))
         ]
     print("\n".join(faults) or "no spills, and 16-byte accesses throughout")
     return 1 if faults else 0
