@@ -1,6 +1,7 @@
 // The ranks' tests run in step, so every rank must be given the same filter.
 
 #include <doctest/doctest.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <iostream>
@@ -41,5 +42,8 @@ int main(int argc, char** argv) {
   const bool passed = context.run() == 0 && cases_run > 0;
   // launch.sh counts these lines, since a job that has lost a rank has no useful exit status.
   std::cout << (passed ? "this rank passed\n" : "this rank FAILED\n") << std::flush;
+  // Ranks that saw a timeout leave without MPI_Finalize, and the launcher is told to let them. A
+  // rank that did not see it would wait there for ever.
+  alarm(10);
   return passed ? 0 : 1;
 }
