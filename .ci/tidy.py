@@ -14,8 +14,6 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import nanobind
-
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDED = re.compile(r"^\.+ (/.+)$")
 
@@ -37,7 +35,9 @@ def unit_of_strays(build: str, units: dict[str, dict[str, str]]) -> dict[str, st
     file = Path(build, "strays.cpp").resolve()
     file.write_text("".join(f'#include "{ROOT / name}"\n' for name in STRAYS))
     compiler, flags = units[str(ROOT / "examples/slurm/main.cu")]["command"].split(" ", 1)
-    headers = ["-isystem", nanobind.include_dir(), "-isystem", sysconfig.get_path("include")]
+    pypi = Path(build, "pypi").resolve()  # .ci/run installs the DLPack module's requirements there
+    folders = [pypi / "nanobind/include", pypi / "tvm_ffi/include", sysconfig.get_path("include")]
+    headers = [f"-isystem{folder}" for folder in folders]
     return {"file": str(file), "command": f"{compiler} {shlex.join(headers)} {flags}"}
 
 
