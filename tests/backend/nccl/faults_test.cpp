@@ -200,7 +200,7 @@ TEST_CASE("a rank that replays while another runs an ordinary step is a mismatch
       };
       step();
       StepGraph graph(reducer, queue, step);
-      check_throws<MismatchError>("replay the same steps",
+      check_throws<MismatchError>("replay and destroy a StepGraph",
                                   [&] { me.rank == 0 ? (void)graph.replay(queue) : step(); });
     });
   });
