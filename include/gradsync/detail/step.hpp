@@ -1,24 +1,21 @@
 #pragma once
 
-#include <algorithm>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
-#include <thread>
 #include <utility>
 #include <vector>
 
-#include "gradsync/detail/between_steps.hpp"
+#include "gradsync/detail/writer_waits.hpp"
 
 namespace gradsync::detail {
 
 /// The calls that make up a step. Each checks all that it can before it changes anything.
 /// `ReducerBase` has their contracts.
-class Step : public BetweenSteps {
+class Step : public WriterWaits {
  public:
   Step(std::vector<Parameter> parameters, Options options, Policies policies)
-      : BetweenSteps(std::move(parameters), std::move(options), std::move(policies)) {}
+      : WriterWaits(std::move(parameters), std::move(options), std::move(policies)) {}
 
   void add(ParamId id, ConstView gradient, Stream stream, Owner owner) {
     Lock lock = enter(id, "add", Phase::open);
@@ -309,15 +306,6 @@ class Step : public BetweenSteps {
     return lock;
   }
 
-  /// Other calls get in while it waits for other threads' copies, so it checks afterwards.
-  Lock enter_after_copies(const char* call) {
-    Lock lock(mutex_);
-    while (!await(lock, [&] { return copying_ == 0; })) {
-    }  // a copy always ends
-    admit(call, Phase::open);
-    return lock;
-  }
-
   void open_step(bool checked = true) {
     if (phase_ != Phase::idle) return;
     if (checked) require_can_carry(parts_.declared.loss_scale);
@@ -385,39 +373,6 @@ class Step : public BetweenSteps {
     }
   }
 
-  /// Waits while another thread writes to the parameter.
-  void await_writer(Lock& lock, ParamId id) {
-    const Intake::Cell& cell = parts_.intake[id];
-    if (!cell.writing) return;
-    if (cell.writer == std::this_thread::get_id()) misuse(id, "has an open slot. Commit it first.");
-    const std::uint64_t step = parts_.declared.step;
-    const auto step_is_over = [&] { return phase_ != Phase::open || parts_.declared.step != step; };
-    const bool in_time =
-        await(lock, [&] { return parts_.channel.failed() || step_is_over() || !cell.writing; });
-    parts_.channel.throw_if_failed();
-    if (!in_time) {
-      misuse(id, "has a slot that another thread has kept open past the deadline.");
-    }
-    if (step_is_over()) misuse(id, "was waiting for another thread's slot when the step ended.");
-  }
-
-  template <class Done>
-  bool await(Lock& lock, Done done) {
-    ++waiters_;
-    // Bounded, since a deadline of "forever" would overflow the clock.
-    const bool in_time =
-        written_.wait_for(lock, std::min(parts_.options.wait.deadline, Seconds(1e7)), done);
-    --waiters_;
-    return in_time;
-  }
-
-  void wake_writers() noexcept {
-    if (waiters_ > 0) written_.notify_all();
-  }
-
-  std::condition_variable written_;
-  int waiters_ = 0;
-  int copying_ = 0;  ///< Hand-overs that are being copied without the lock.
   bool accumulating_ = false;
   bool spoiled_ = false;  ///< An exception may have left half a contribution in a gradient.
 };
