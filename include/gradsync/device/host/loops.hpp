@@ -42,6 +42,18 @@ GRADSYNC_ELEMENT void store_at(void* base, std::size_t index, T value) {
   }
 }
 
+/// How many elements ahead a loop asks for its data. The processor's own prefetcher stops at the
+/// end of each page, and loses its way when one instruction reads several arrays in turn.
+template <class T>
+inline constexpr std::size_t lead = 4096 / sizeof(T);
+
+template <class T, std::size_t length>
+GRADSYNC_HOST_INLINE void prefetch(const void* base, std::size_t index) {
+  for (std::size_t byte = 0; byte + 64 <= length * sizeof(T); byte += 64) {
+    __builtin_prefetch(static_cast<const std::byte*>(base) + (index * sizeof(T)) + byte);
+  }
+}
+
 // Promises that iterations are independent: a target is its source or is apart from it.
 #if defined(__clang__)
 #define GRADSYNC_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
@@ -129,25 +141,25 @@ struct SumOperands {
 template <class T>
 struct SumLoop {
   GRADSYNC_HOST_INLINE static void run(SumOperands operands, std::size_t count, Wide<T> scale) {
-    // The two halves take turns, so that one streams on while the other starts a new page.
-    const std::size_t blocks = count / block_length;
-    const std::size_t half = (blocks + 1) / 2;
-    for (std::size_t b = 0; b < blocks; ++b) {
-      block<block_length>(operands, (((b % 2) * half) + (b / 2)) * block_length, scale);
+    std::size_t first = 0;
+    for (; first + block_length <= count; first += block_length) {
+      block<block_length>(operands, first, std::min(first + lead<T>, count - block_length), scale);
     }
-    for (std::size_t i = blocks * block_length; i < count; ++i) block<1>(operands, i, scale);
+    for (; first < count; ++first) block<1>(operands, first, first, scale);
   }
 
   // All sources are read before any target is written, so a target may be a source.
   template <std::size_t length>
   GRADSYNC_HOST_INLINE static void block(const SumOperands& operands, std::size_t first,
-                                         Wide<T> scale) {
+                                         std::size_t ahead, Wide<T> scale) {
     using W = Wide<T>;
     W sum[length];  // NOLINT(modernize-avoid-c-arrays): std::array's members may not inline here
     const void* from = operands.source(0);
+    prefetch<T, length>(from, ahead);
     for (std::size_t k = 0; k < length; ++k) sum[k] = convert<W>(load_at<T>(from, first + k));
     for (std::size_t s = 1; s < operands.source_count; ++s) {
       from = operands.source(s);
+      prefetch<T, length>(from, ahead);
       for (std::size_t k = 0; k < length; ++k) sum[k] += convert<W>(load_at<T>(from, first + k));
     }
     T result[length];  // NOLINT(modernize-avoid-c-arrays)
