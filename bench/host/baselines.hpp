@@ -40,6 +40,15 @@ BENCH_VECTORISED static void add_bf16(float* __restrict sums, const std::uint16_
   }
 }
 
+BENCH_VECTORISED static void sum_eight_rows(float* __restrict sums, const float* __restrict rows,
+                                            std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) {
+    float sum = rows[i];
+    for (std::size_t row = 1; row < 8; ++row) sum += rows[(row * count) + i];
+    sums[i] = sum;
+  }
+}
+
 /// The least that two ranks can do: each sums its half of two shared buffers into both.
 class BareSum {
  public:

@@ -98,6 +98,28 @@ void main_grad(benchmark::State& state, const std::string& set) {
   contest.compare("main_grad_vs_floor", "main_grad", "main_grad_floor");
 }
 
+/// The sum that each of eight ranks would take of a bucket, since two cores cannot time eight
+/// ranks.
+void eight_rows(benchmark::State& state) {
+  constexpr std::size_t count = 800'000;
+  const std::vector<float> rows(8 * count, 1);
+  std::vector<float> sums(count);
+  const auto summing = [&](auto work) {
+    return [&, work] {
+      fill(sums, 0);
+      const double seconds = seconds_together(work);
+      require_value(sums, 8);
+      return seconds;
+    };
+  };
+  Contest contest("-");
+  contest.enter("eight_rows", summing([&] { host_device().sum_rows(sums, rows, 1, {}); }));
+  contest.enter("eight_rows_floor",
+                summing([&] { sum_eight_rows(sums.data(), rows.data(), count); }));
+  contest.run(state);
+  contest.compare("eight_rows_vs_floor", "eight_rows", "eight_rows_floor");
+}
+
 /// 100,000 arrivals of 16 elements: as one step of a large model, or as 100 steps of a small one.
 void arrivals(benchmark::State& state) {
   constexpr std::size_t total = 100'000;
@@ -127,6 +149,7 @@ void arrivals(benchmark::State& state) {
 
 BENCHMARK_CAPTURE(step, resnet50, "resnet50")->Iterations(21);
 BENCHMARK_CAPTURE(step, bert_base, "bert-base")->Iterations(11);
+BENCHMARK(eight_rows)->Name("step/eight_rows")->Iterations(21);
 BENCHMARK_CAPTURE(main_grad, resnet50, "resnet50")->Iterations(21);
 BENCHMARK_CAPTURE(main_grad, bert_base, "bert-base")->Iterations(11);
 BENCHMARK(arrivals)->Iterations(21);

@@ -20,8 +20,8 @@ __attribute__((target("avx2"), noinline)) inline void stream_lines(std::byte* to
                                                                    std::size_t lines) noexcept {
   for (; lines > 0; --lines, to += 64, from += 64) {
     asm volatile(
-        "vmovdqu (%1), %%ymm0; vmovdqu 32(%1), %%ymm1; vmovntdq %%ymm0, (%0); vmovntdq %%ymm1, "
-        "32(%0)"
+        "prefetcht0 4096(%1); vmovdqu (%1), %%ymm0; vmovdqu 32(%1), %%ymm1;"
+        "vmovntdq %%ymm0, (%0); vmovntdq %%ymm1, 32(%0)"
         :
         : "r"(to), "r"(from)
         : "xmm0", "xmm1", "memory");

@@ -68,6 +68,9 @@ struct TransferLoop {
   GRADSYNC_HOST_INLINE static void run(void* to, const void* from, std::size_t blocks,
                                        Wide<To, From> scale) {
     for (std::size_t first = 0; first < blocks * block_length; first += block_length) {
+      const std::size_t ahead = std::min(first + lead<From>, (blocks - 1) * block_length);
+      prefetch<From, block_length>(from, ahead);
+      prefetch<To, block_length>(to, ahead);
       GRADSYNC_INDEPENDENT
       for (std::size_t k = 0; k < block_length; ++k) {
         const auto value = load_at<From>(from, first + k);
@@ -141,9 +144,11 @@ struct SumOperands {
 template <class T>
 struct SumLoop {
   GRADSYNC_HOST_INLINE static void run(SumOperands operands, std::size_t count, Wide<T> scale) {
+    // Many sources share the room in the cache that two would take.
+    const std::size_t reach = 2 * lead<T> / std::clamp<std::size_t>(operands.source_count, 2, 16);
     std::size_t first = 0;
     for (; first + block_length <= count; first += block_length) {
-      block<block_length>(operands, first, std::min(first + lead<T>, count - block_length), scale);
+      block<block_length>(operands, first, std::min(first + reach, count - block_length), scale);
     }
     for (; first < count; ++first) block<1>(operands, first, first, scale);
   }
