@@ -31,6 +31,18 @@ TEST_CASE("buffers that forward leaves alone keep their bits, at the ends of the
   });
 }
 
+TEST_CASE("the mean of fp64 buffers does not overflow where their sum would") {
+  for (const int ranks : {2, 3}) {
+    run_threads(ranks, [](backend::Threads end) {
+      std::vector<double> values{0x1.8p1023, end.rank() == 0 ? 0 : -0x1.8p1023};
+      const double others = (end.size() - 1.0) / end.size();
+      BufferSync({{"m", values, BufferRule::mean}}, std::move(end)).apply();
+      CHECK(values[0] * 0x1p-1023 == doctest::Approx(1.5).epsilon(1e-15));
+      CHECK(values[1] * 0x1p-1023 == doctest::Approx(-1.5 * others).epsilon(1e-15));
+    });
+  }
+}
+
 TEST_CASE("hundreds of buffers share two collectives, and a large one passes in parts") {
   run_threads(2, [](backend::Threads end) {
     const int rank = end.rank();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -58,8 +59,11 @@ class BufferSums {
     if (count_ == 0) return;
     const bool is_root = channel_.rank() == root;
     send_integers(is_root);
-    transfer_each(floats_, is_summed,
-                  [&](const Entry& entry) { return Transfer{sum(entry), entry.values()}; });
+    // A power of two rounds nothing, and keeps the sum for a mean of fp64 values in range.
+    const auto room = static_cast<double>(std::bit_ceil(static_cast<unsigned>(channel_.size())));
+    transfer_each(floats_, is_summed, [&](const Entry& entry) {
+      return Transfer{sum(entry), entry.values(), tracks_changes(*entry.buffer) ? 1 : 1 / room};
+    });
     if (!is_root) {
       transfer_each(floats_, tracks_changes, [&](const Entry& entry) {
         return Transfer{sum(entry), kept(entry), -1, true};
@@ -69,7 +73,7 @@ class BufferSums {
     channel_.all_reduce({&all, 1}, 1);
     receive_integers();
     transfer_each(floats_, is_summed, [&](const Entry& entry) {
-      const double scale = tracks_changes(*entry.buffer) ? 1 : 1.0 / channel_.size();
+      const double scale = tracks_changes(*entry.buffer) ? 1 : room / channel_.size();
       return Transfer{entry.values(), sum(entry), scale};
     });
     transfer_each(floats_, tracks_changes,
