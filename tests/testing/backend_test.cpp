@@ -15,6 +15,10 @@ enum class BackendFlaw : std::uint8_t {
   rounds_apart,
   root_zero_only,
   equal_slices_only,
+  broadcasts_no_bf16,
+  gathers_no_bytes,
+  sends_no_int32,
+  wrong_error,
   one_thread_only,
   silent_abort,
   no_deadline,
@@ -35,8 +39,13 @@ class FlawedBackend : public backend::Threads {
     if (flaw_ == BackendFlaw::first_view_only) views.resize(1);
     if (flaw_ == BackendFlaw::overruns && views.size() > 1) ++views.back().count;
     Watch endless;
-    Threads::all_reduce(views, flaw_ == BackendFlaw::no_scale ? 1 : scale,
-                        flaw_ == BackendFlaw::no_deadline ? endless : watch);
+    try {
+      Threads::all_reduce(views, flaw_ == BackendFlaw::no_scale ? 1 : scale,
+                          flaw_ == BackendFlaw::no_deadline ? endless : watch);
+    } catch (const PeerError&) {
+      if (flaw_ == BackendFlaw::wrong_error) throw BackendError("connection reset");
+      throw;
+    }
     if (flaw_ == BackendFlaw::rounds_apart && rank() == 1 && views[0].dtype == DType::f64) {
       views[0].as<double>()[0] = std::nextafter(views[0].as<double>()[0], 0);
     }
@@ -46,13 +55,20 @@ class FlawedBackend : public backend::Threads {
     if (flaw_ == BackendFlaw::one_thread_only && std::this_thread::get_id() != home_) {
       throw BackendError("wrong thread");
     }
+    if (flaw_ == BackendFlaw::broadcasts_no_bf16 && view.dtype == DType::bf16) return;
     Threads::broadcast(view, flaw_ == BackendFlaw::root_zero_only ? 0 : root, watch);
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
+    if (flaw_ == BackendFlaw::gathers_no_bytes && view.dtype == DType::u8) return;
     const bool equal =
         bounds[1] * (bounds.size() - 1) == bounds.back() && bounds[2] == 2 * bounds[1];
     if (equal || flaw_ != BackendFlaw::equal_slices_only) Threads::all_gather(view, bounds, watch);
+  }
+
+  void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
+    if (flaw_ == BackendFlaw::sends_no_int32 && send.dtype == DType::i32) return;
+    Threads::all_to_all(send, bounds, receive, watch);
   }
 
   void abort(std::string_view reason) noexcept {
@@ -93,7 +109,16 @@ TEST_CASE("the backend suite finds each flaw, under the rule that it breaks") {
   check_breaks(report_of_rank_0(rounds_apart), "same bits", "for fp64");
   check_breaks(report_of_rank_0(root_zero_only), "broadcast", "from rank 1");
   check_breaks(report_of_rank_0(equal_slices_only), "slices", "after all_gather");
+  check_breaks(report_of_rank_0(broadcasts_no_bf16), "broadcast", "as bf16");
+  check_breaks(report_of_rank_0(gathers_no_bytes), "slices", "after all_gather");
+  check_breaks(report_of_rank_0(sends_no_int32), "slices", "as int32, after all_to_all");
   check_breaks(report_of_rank_0(one_thread_only), "another thread", "wrong thread");
+}
+
+TEST_CASE("an error of the wrong type breaks one rule, and the ranks go on together") {
+  const testing::Report report = report_of_rank_0(BackendFlaw::wrong_error);
+  check_breaks(report, "abort", "connection reset");
+  CHECK_MESSAGE(report.rules.back().failure.empty(), report.text());
 }
 
 TEST_CASE("the backend suite ends, and says so, when a backend ignores aborts or deadlines") {

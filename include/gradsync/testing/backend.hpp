@@ -50,6 +50,11 @@ inline void examine_fault(Examiner& examiner, const testing::Connect& connect, S
                        "the roll call does not name the rank that stayed away");
     } catch (const PeerError&) {
       examiner.require(aborts, "the wait went on past its deadline");
+    } catch (const BackendError& error) {
+      // A queued collective may find the culprit's connections closed before the news arrives.
+      examiner.require(aborts && data && view.memory != Memory::host, "it threw: ", error.what());
+    } catch (const std::exception& error) {  // here, so that this rank stays in step
+      examiner.require(false, "it threw: ", error.what());
     }
   }
   try {

@@ -87,7 +87,8 @@ class BackendExam {
 
   void broadcast() {
     for (const int root : {0, backend_.size() - 1}) {
-      for (const DType shown : {DType::f64, DType::u8, DType::i64}) {
+      for (const DType shown :
+           {DType::f32, DType::f64, DType::f16, DType::bf16, DType::u8, DType::i32, DType::i64}) {
         examiner_.setting("from rank ", root, " as ", name_of(shown));
         const View view = tensor(pattern(rank(), 77), DType::f64, root == 0);
         backend_.broadcast(view.reinterpret(shown), root, watch());
@@ -98,14 +99,13 @@ class BackendExam {
 
   void slices() {
     for_each_kind([&](DType dtype, bool own) {
-      for (const std::size_t turn : {0U, 1U, 2U}) {
-        std::vector<std::size_t> bounds{0};
-        for (std::size_t r = 0; r < ranks(); ++r) {
-          bounds.push_back(bounds.back() + (turn == 0 ? 24 : (r + turn) % 3 * 13));
-        }
-        slices(bounds, dtype, own);
-      }
+      for (const std::size_t turn : {0U, 1U, 2U}) slices(turn, dtype, dtype, own);
     });
+    // Wires move integers too, though they never add them.
+    for (const DType shown : {DType::u8, DType::i32, DType::i64}) {
+      examiner_.setting("for fp64 moved as ", name_of(shown));
+      for (const std::size_t turn : {0U, 1U}) slices(turn, DType::f64, shown, true);
+    }
   }
 
  private:
@@ -153,7 +153,18 @@ class BackendExam {
                       " on rank ", rank(), ", but should be ", *wanted);
   }
 
-  void slices(Bounds bounds, DType dtype, bool own) {
+  /// Equal slices in turn 0. In the others they are unequal, and some are empty.
+  [[nodiscard]] std::vector<std::size_t> bounds_of(std::size_t turn, std::size_t unit) const {
+    std::vector<std::size_t> bounds{0};
+    for (std::size_t r = 0; r < ranks(); ++r) {
+      bounds.push_back(bounds.back() + (unit * (turn == 0 ? 24 : (r + turn) % 3 * 13)));
+    }
+    return bounds;
+  }
+
+  void slices(std::size_t turn, DType dtype, DType shown, bool own) {
+    const std::vector<std::size_t> bounds = bounds_of(turn, 1);
+    const std::vector<std::size_t> shown_bounds = bounds_of(turn, size_of(dtype) / size_of(shown));
     const std::size_t count = bounds.back();
     const auto my_part = [&](const Numbers& numbers) {
       return Numbers(numbers.data() + bounds[rank()], numbers.data() + bounds[rank() + 1]);
@@ -162,14 +173,14 @@ class BackendExam {
     const View mine = slice_of(view, bounds, backend_.rank());
     const View rows = tensor(Numbers(26 * ranks()), dtype, own).slice(0, mine.count * ranks());
 
-    backend_.all_to_all(view, bounds, rows, watch());
+    backend_.all_to_all(view.reinterpret(shown), shown_bounds, rows.reinterpret(shown), watch());
     for (std::size_t r = 0; r < ranks(); ++r) {
       compare(rows.slice(r * mine.count, mine.count), my_part(pattern(r, count)),
               "after all_to_all ");
     }
     backend_.reduce_scatter(view, bounds, 0.5, watch());
     compare(mine, my_part(sum(count, 0.5)), "after reduce_scatter ");
-    backend_.all_gather(view, bounds, watch());
+    backend_.all_gather(view.reinterpret(shown), shown_bounds, watch());
     compare(view, sum(count, 0.5), "after all_gather ");
   }
 
