@@ -135,9 +135,12 @@ TEST_CASE("a departure during capture is an error on every rank, and training go
         model.step();
         if (last) reducer.norm(model.queue);
       });
-      refused("cannot use the default stream", [&] { reducer.add(0, model.gradient(0)); });
-      check_throws<UsageError>("default stream",
-                               [&] { const StepGraph graph(reducer, {}, [] {}); });
+      for (const Stream stream : {Stream(), Stream(cudaStreamLegacy)}) {
+        refused("cannot use the default stream",
+                [&] { reducer.add(0, model.gradient(0), stream); });
+        check_throws<UsageError>("default stream",
+                                 [&] { const StepGraph graph(reducer, stream, [] {}); });
+      }
 
       StepGraph graph(reducer, model.queue, [&] { model.step(); });
       model.produce(7);
@@ -149,18 +152,24 @@ TEST_CASE("a departure during capture is an error on every rank, and training go
 
 TEST_CASE("a step cannot be captured behind the reducer's back, or on the host") {
   once([] {
-    FixedModel model((backend::Nccl(backend::Threads{})));
-    model.warm_up();
-    model.reducer.synchronize();
-    ok(cudaStreamBeginCapture(model.queue.handle.get(), cudaStreamCaptureModeRelaxed));
-    check_throws<UsageError>("StepGraph", [&] { model.step(); });
-    cudaGraph_t graph = nullptr;
-    if (cudaStreamEndCapture(model.queue.handle.get(), &graph) == cudaSuccess)
-      cudaGraphDestroy(graph);
-    (void)cudaGetLastError();
+    // What meets the capture first: a bucket, the exchange of weights over NCCL, or a wait.
+    for (const int first : {0, 1, 2}) {
+      const Reduction reduction = first == 1 ? Reduction::weighted_mean : Reduction::mean;
+      FixedModel model(backend::Nccl(NcclBootstrap{}), {.options = {.reduction = reduction}});
+      model.warm_up();
+      (void)model.reducer.norm(model.queue);
+      ok(cudaStreamBeginCapture(model.queue.handle.get(), cudaStreamCaptureModeRelaxed));
+      check_throws<UsageError>(
+          "StepGraph", [&] { first == 2 ? (void)model.reducer.norm(model.queue) : model.step(); });
+      cudaGraph_t graph = nullptr;
+      if (cudaStreamEndCapture(model.queue.handle.get(), &graph) == cudaSuccess)
+        cudaGraphDestroy(graph);
+      (void)cudaGetLastError();
+    }
 
+    const Queue queue;
     AnyReducer host({{"w", {1}}}, backend::Threads{});
-    check_throws<UsageError>("on a GPU", [&] { const StepGraph none(host, model.queue, [] {}); });
+    check_throws<UsageError>("on a GPU", [&] { const StepGraph none(host, queue, [] {}); });
   });
 }
 

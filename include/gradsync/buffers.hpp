@@ -14,7 +14,7 @@ namespace gradsync {
 ///
 /// Calls come from one thread at a time, and errors leave what a reducer's leave. On a GPU the work
 /// is queued between what is on `stream` and what will be. The host waits for it only if an integer
-/// buffer has the rule `mean` or `sum_of_changes`.
+/// buffer has the rule `mean` or `sum_of_changes`, or if the control channel is NCCL itself.
 class BufferSync {
  public:
   /// Collective, on a backend of its own. It changes no buffer, and changes count from the values

@@ -30,7 +30,8 @@ class StepGraph {
     const detail::gpu::OnDevice on(device_->index());
     reducer.synchronize();
     detail::together(step_->channel(), [&] {
-      if (stream == Stream()) throw UsageError("the default stream cannot be captured.");
+      if (detail::gpu::is_default(stream))
+        throw UsageError("the default stream cannot be captured.");
       step_->pin();
       pin_.reset(step_.get());
     });
@@ -49,7 +50,7 @@ class StepGraph {
   StepGraph(const StepGraph&) = delete;
   StepGraph& operator=(const StepGraph&) = delete;
 
-  /// Waits for the replays that are queued, within the deadline.
+  /// If it keeps owners, it waits for the replays that are queued, within the deadline.
   ~StepGraph() {
     if (owners_.empty()) return;
     const detail::gpu::OnDevice on(device_->index());
@@ -107,7 +108,9 @@ class StepGraph {
     try {
       check(ended, "capturing a step");
       cudaGraphExec_t executable = nullptr;
-      check(cudaGraphInstantiate(&executable, graph.get(), 0), "cudaGraphInstantiate");
+      // Without the flag, collectives would lose their priority over backward.
+      check(cudaGraphInstantiate(&executable, graph.get(), cudaGraphInstantiateFlagUseNodePriority),
+            "cudaGraphInstantiate");
       graph_.reset(executable);
       return nullptr;
     } catch (...) {

@@ -25,7 +25,9 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   const Call call;
-  if (stream == nullptr || stream->capture != nullptr) return cudaErrorStreamCaptureUnsupported;
+  if (stream == nullptr || stream == cudaStreamLegacy || stream->capture != nullptr) {
+    return cudaErrorStreamCaptureUnsupported;
+  }
   ++call->handles;
   stream->capture = new CUgraph_st{{}, stream, mode};
   return cudaSuccess;
@@ -60,13 +62,14 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* result, cudaGraph_t graph,
-                                 unsigned long long /*flags*/) {
+                                 unsigned long long flags) {
   const Call call;
   ++call->handles;
   *result = new CUgraphExec_st{graph->nodes, {}};
   for (const auto& node : graph->nodes) {
     cudaStream_t& lane = (*result)->lanes[node.stream];
     if (lane == nullptr) lane = call->make_stream(node.stream->device);
+    lane->urgent = node.stream->urgent && (flags & cudaGraphInstantiateFlagUseNodePriority) != 0;
   }
   return cudaSuccess;
 }

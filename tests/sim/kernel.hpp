@@ -9,6 +9,9 @@
 
 namespace sim {
 
+/// Loads a kernel on the current device. The first time, that counts as a wait of the host.
+void load(const void* entry);
+
 /// Queues a kernel.
 cudaError_t launch(cudaStream_t stream, std::function<void()> kernel);
 

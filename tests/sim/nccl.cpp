@@ -75,6 +75,7 @@ ncclComm_t join(std::string name, int rank, int size, bool blocking) {
   ncclComm& comm = network().communicators.emplace_back(std::move(name), rank, size);
   comm.blocking = blocking;
   ++sim::world().handles;
+  ++sim::world().counts[static_cast<std::size_t>(comm.device)].communicators;
   network().last_launch[static_cast<std::size_t>(comm.device)].clear();
   network().mailbox.post(comm.letter(0, rank), {});
   return &comm;
@@ -167,6 +168,9 @@ ncclResult_t release(ncclComm_t comm) {
   if (comm->freed) sim::fault("a communicator is freed twice");
   comm->freed = true;
   comm->pending = nullptr;
+  const auto device = static_cast<std::size_t>(comm->device);
+  sim::world().wait_until([&] { return !sim::world().paused[device]; });
+  --sim::world().counts[device].communicators;
   --sim::world().handles;
   return ncclSuccess;
 }

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "sim/world.hpp"
 
@@ -51,11 +52,12 @@ cudaError_t wait_for_stream(cudaStream_t stream) {
 }
 
 thread_local std::vector<std::string> open_ranges;
+thread_local cudaError_t last_error = cudaSuccess;  // only a failed cudaMalloc sets it
 
 }  // namespace
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return last_error; }
 const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorMemoryAllocation ? "out of memory" : "an error of the simulated runtime";
 }
@@ -84,14 +86,15 @@ cudaError_t cudaDeviceSynchronize() {
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* /*entry*/) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* entry) {
+  sim::load(entry);
   return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   const Call call;
   if (call->forbidden_by_capture("cudaMalloc")) return cudaErrorStreamCaptureUnsupported;
-  if (bytes > std::size_t{1} << 30U) return cudaErrorMemoryAllocation;
+  if (bytes > std::size_t{1} << 30U) return last_error = cudaErrorMemoryAllocation;
   ++own_counts().allocations;
   *address = call->memory.allocate(bytes, sim::current_device);
   return cudaSuccess;
@@ -187,8 +190,10 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
-  return cudaStreamCreateWithFlags(stream, flags);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  const cudaError_t status = cudaStreamCreateWithFlags(stream, flags);
+  (*stream)->urgent = priority < 0;
+  return status;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {

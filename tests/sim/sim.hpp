@@ -40,10 +40,12 @@ struct Config {
 /// What has been asked of one device.
 struct Counts {
   std::size_t kernels = 0;
-  std::size_t syncs = 0;        ///< Calls that make the host wait.
-  std::size_t allocations = 0;  ///< Of memory, streams and events.
-  std::size_t collectives = 0;  ///< NCCL groups.
-  std::size_t registered = 0;   ///< Calls in those groups on registered memory.
+  std::size_t syncs = 0;          ///< Calls that make the host wait.
+  std::size_t allocations = 0;    ///< Of memory, streams and events.
+  std::size_t collectives = 0;    ///< NCCL groups.
+  std::size_t registered = 0;     ///< Calls in those groups on registered memory.
+  std::size_t urgent = 0;         ///< Operations that were queued with a high priority.
+  std::size_t communicators = 0;  ///< That are alive.
 };
 
 /// Runs `body` in a fresh world and returns its faults, leaks included. Outside `run` a fault ends
@@ -55,7 +57,7 @@ Counts counts(int device);
 /// The names of the NVTX ranges that have been opened and closed.
 std::vector<std::string> ranges();
 
-/// While a device is paused, none of its work runs.
+/// While a device is paused, none of its work runs, and freeing one of its communicators blocks.
 void pause(int device, bool paused);
 
 /// The next collective that the device runs ends in an asynchronous error. Its kernel hangs until

@@ -49,7 +49,9 @@ cudaStream_t World::make_stream(int device) {
 }
 
 cudaStream_t World::stream(cudaStream_t handle) {
-  if (handle == nullptr) return &streams[static_cast<std::size_t>(current_device)];
+  if (handle == nullptr || handle == cudaStreamLegacy) {
+    return &streams[static_cast<std::size_t>(current_device)];
+  }
   if (handle->destroyed) fault("a stream is used after it was destroyed");
   return handle;
 }
@@ -61,6 +63,7 @@ cudaError_t World::enqueue(cudaStream_t stream, const char* name, Task task) {
     stream->capture->nodes.push_back({stream, name, std::move(task)});
     return cudaSuccess;
   }
+  counts[static_cast<std::size_t>(stream->device)].urgent += stream->urgent ? 1 : 0;
   stream->clock.join(awaited);
   stream->clock.advance(stream->id);
   stream->queue.push_back({{name, stream->device, stream->id, stream->clock}, task(), {}});
@@ -187,6 +190,12 @@ Counts counts(int device) { return Call()->counts[static_cast<std::size_t>(devic
 std::vector<std::string> ranges() { return Call()->ranges; }
 
 void pause(int device, bool paused) { Call()->paused[static_cast<std::size_t>(device)] = paused; }
+
+void load(const void* entry) {
+  const Call call;
+  const auto device = static_cast<std::size_t>(current_device);
+  call->counts[device].syncs += call->loaded[device].insert(entry).second ? 1 : 0;
+}
 
 cudaError_t launch(cudaStream_t stream, std::function<void()> kernel) {
   const Call call;

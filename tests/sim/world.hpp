@@ -59,6 +59,7 @@ struct CUstream_st {
   std::size_t id = 0;
   int device = 0;
   bool destroyed = false;
+  bool urgent = false;
   sim::Clock clock;  ///< After all that is queued.
   std::uint64_t done = 0;
   std::deque<sim::Operation> queue;
@@ -98,6 +99,7 @@ struct World {
   std::deque<CUstream_st> streams;
   std::array<Counts, devices> counts{};
   std::array<bool, devices> paused{};
+  std::array<std::set<const void*>, devices> loaded;
   std::set<const void*> pinned;
   std::vector<std::string> ranges;
   std::size_t handles = 0;  ///< Streams, events, graphs and communicators that are alive.

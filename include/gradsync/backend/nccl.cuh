@@ -21,7 +21,8 @@ namespace gradsync {
 struct NcclOptions {
   /// The GPU. If empty, the calling thread's current one, or that of the caller's communicator.
   std::optional<int> device{};
-  /// The stream for collectives, which must outlive the backend. If empty, a new high-priority one.
+  /// The stream for collectives, which must outlive the backend and not be `cudaStreamPerThread`.
+  /// If empty, a new high-priority one.
   std::optional<Stream> stream{};
   /// Where device memory comes from. If empty, `cudaMalloc`.
   CudaAllocator allocator{};

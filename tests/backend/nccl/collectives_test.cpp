@@ -184,6 +184,9 @@ TEST_CASE("an NCCL backend refuses a bad way to start") {
     check_throws<UsageError>("is null", [] { backend::Nccl nccl(ncclComm_t{}); });
     check_throws<UsageError>(
         "host memory", [] { backend::Nccl nccl(backend::Any(backend::Nccl(backend::Threads{}))); });
+    check_throws<UsageError>("cudaStreamPerThread", [] {
+      backend::Nccl nccl(backend::Threads{}, {.stream = Stream(cudaStreamPerThread)});
+    });
     check_throws<UsageError>("open the NCCL backend", [] {
       Watch watch;
       backend::Nccl(backend::Threads{}).drain(watch);

@@ -86,8 +86,25 @@ TEST_CASE("a rank that never arrives is a timeout, wherever the others are waiti
     over[2].count_down();
   };
 
-  const auto at_set_up = [](const Rank& me) {
-    if (me.rank == 1) return;
+  // NCCL frees a communicator only once the host's other ranks do, whether it has failed or not.
+  const auto at_teardown = [] {
+    std::vector<std::optional<backend::Nccl>> ends(2);
+    for (auto& end : ends) {
+      Watch watch(impatient().options.wait);
+      end.emplace(backend::Threads{}).open(watch);
+    }
+    sim::pause(7, true);
+    ends[0]->abort("a test");
+    std::jthread failed([&] { ends[0].reset(); });
+    ends[1].reset();
+    failed.join();
+    CHECK(sim::counts(7).communicators == 2);
+    sim::pause(7, false);
+    while (sim::counts(7).communicators > 0) std::this_thread::yield();
+  };
+
+  const auto at_set_up = [&](const Rank& me) {
+    if (me.rank == 1) return at_teardown();
     const NcclBootstrap alone{0, 2, [](ncclUniqueId& /*id*/, Watch& /*watch*/) {}};
     check_throws<TimeoutError>("set-up", [&] { reducer_on(backend::Nccl(alone), impatient()); });
   };

@@ -4,6 +4,7 @@
 #include <map>
 #include <new>
 
+#include "gradsync/step_graph.cuh"
 #include "support/gpu_model.hpp"
 
 namespace {
@@ -83,6 +84,36 @@ TEST_CASE("the norm and clipping stay on the device until the host asks") {
       });
       CHECK(silent.device.syncs + silent.device.allocations + silent.heap == 0);
     });
+  });
+}
+
+TEST_CASE("no kernel of the norm is first loaded behind a collective") {
+  once([] {
+    CudaDevice device;
+    const Tensor data(40 * 2048, DType::f64);
+    const Tensor norm(1, DType::f64);
+    const std::size_t syncs = sim::counts(0).syncs;
+    for (const View view : {data.view, data.view.slice(0, 1)}) {
+      device.measure({&view, 1}, 1, static_cast<double*>(norm.view.data), {});
+    }
+    CHECK(sim::counts(0).syncs == syncs);
+  });
+}
+
+TEST_CASE("a replay keeps the high priority of gradsync's stream") {
+  once([] {
+    const Queue queue;
+    const Tensor source(Values(width, 1), DType::f32);
+    AnyReducer reducer = reducer_on(backend::Nccl(backend::Threads{}));
+    const auto step = [&] {
+      reducer.add(0, source.view, queue);
+      reducer.finish(queue);
+    };
+    step();
+    StepGraph graph(reducer, queue, step);
+    const std::size_t before = sim::counts(0).urgent;
+    graph.replay(queue);
+    CHECK(sim::counts(0).urgent - before >= reducer.plan().size());
   });
 }
 

@@ -82,6 +82,20 @@ TEST_CASE("measuring on two streams at once gives each its own norm") {
   });
 }
 
+TEST_CASE("an error that the caller has dealt with is not taken for one of measuring") {
+  once([] {
+    const auto run_out_of_memory = [] {
+      void* data = nullptr;
+      CHECK(cudaMalloc(&data, std::size_t{1} << 46U) == cudaErrorMemoryAllocation);
+    };
+    run_out_of_memory();
+    CudaDevice device;
+    const Tensor ones(Values(9, 1), DType::f32);
+    run_out_of_memory();
+    CHECK(measured(device, {ones.view}, 1) == 9);
+  });
+}
+
 TEST_CASE("rows are added in order in a wide type, and rounded once") {
   once([] {
     CudaDevice device;

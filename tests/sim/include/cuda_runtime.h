@@ -33,6 +33,7 @@ cudaError_t cudaLaunchKernel(void (*entry)(Argument), dim3 grid, dim3 block, voi
                              size_t /*shared*/, cudaStream_t stream) {
   if (grid.x == 0 || block.x == 0 || block.x > 1024) return cudaErrorInvalidConfiguration;
   const sim::Inside inside;
+  sim::load(reinterpret_cast<const void*>(entry));
   return sim::launch(stream, [=, argument = *static_cast<Argument*>(arguments[0])] {
     for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
       for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x) entry(argument);

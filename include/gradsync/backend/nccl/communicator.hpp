@@ -65,7 +65,10 @@ class Communicator {
   Communicator() = default;
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  ~Communicator() { abort(); }
+  ~Communicator() {
+    abort();
+    if (releaser_.joinable()) releaser_.detach();
+  }
 
   void create(const ncclUniqueId& id, int rank, int size, Watch& watch) {
     ncclConfig_t config = non_blocking();
@@ -140,25 +143,53 @@ class Communicator {
     return result == ncclSuccess ? state : result;
   }
 
-  /// Ends the kernels that are running or queued, and frees the communicator.
-  void abort() noexcept {
-    if (ncclComm_t handle = take()) (void)ncclCommAbort(handle);
-  }
+  /// Begins to end the kernels that are running or queued, and to free the communicator.
+  void abort() noexcept { release(ncclCommAbort); }
 
-  /// Lets what this rank has sent reach its peers, and frees the communicator.
-  void close(Seconds patience) noexcept {
-    ncclComm_t handle = take();
-    if (handle == nullptr) return;
+  /// Begins to free the communicator, once what this rank has sent has reached its peers.
+  void close() noexcept { release(finalize_and_destroy); }
+
+  /// After one of those, on a thread that has made or joined the call.
+  void await_release(Seconds patience) noexcept {
+    if (!releaser_.joinable()) return;
     const auto start = Clock::now();
-    ncclResult_t state = ncclCommFinalize(handle);
-    while (state == ncclInProgress && Clock::now() - start < patience) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      if (ncclCommGetAsyncError(handle, &state) != ncclSuccess) state = ncclInternalError;
+    while (!*released_ && Clock::now() - start < patience) {
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
-    (void)(state == ncclSuccess ? ncclCommDestroy(handle) : ncclCommAbort(handle));
+    if (*released_) releaser_.join();
   }
 
  private:
+  // Even a non-blocking communicator is freed only when the host's other ranks free theirs, with no
+  // deadline. A rank that is stuck would keep our error from reaching the caller.
+  void release(ncclResult_t (*free_handle)(ncclComm_t)) noexcept {
+    ncclComm_t handle = take();
+    if (handle == nullptr) return;
+    int device = 0;
+    (void)cudaGetDevice(&device);
+    const auto work = [=, released = released_] {
+      (void)cudaSetDevice(device);
+      const BesideCapture beside;
+      (void)free_handle(handle);
+      *released = true;
+    };
+    try {
+      releaser_ = std::thread(work);
+    } catch (...) {
+      work();
+    }
+  }
+
+  static ncclResult_t finalize_and_destroy(ncclComm_t handle) noexcept {
+    const auto start = Clock::now();
+    ncclResult_t state = ncclCommFinalize(handle);
+    while (state == ncclInProgress && Clock::now() - start < Seconds(10)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (ncclCommGetAsyncError(handle, &state) != ncclSuccess) state = ncclInternalError;
+    }
+    return state == ncclSuccess ? ncclCommDestroy(handle) : ncclCommAbort(handle);
+  }
+
   static ncclConfig_t non_blocking() noexcept {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -184,6 +215,8 @@ class Communicator {
 
   std::mutex mutex_;
   ncclComm_t handle_ = nullptr;
+  std::shared_ptr<std::atomic<bool>> released_ = std::make_shared<std::atomic<bool>>(false);
+  std::thread releaser_;
 };
 
 }  // namespace gradsync::detail::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -32,6 +33,11 @@ class Connection {
              CudaAllocator allocator)
       : peers_(std::move(peers)), device_(device, std::move(allocator)) {
     const OnDevice on(device_.index());
+    if (stream == Stream(cudaStreamPerThread)) {
+      throw UsageError(
+          "NcclOptions::stream cannot be cudaStreamPerThread, since NCCL launches from threads of "
+          "its own. Create a stream, or leave the option empty.");
+    }
     if (!stream) own_stream_ = make_urgent_stream();
     stream_ = stream.value_or(Stream(own_stream_.get()));
   }
@@ -43,8 +49,9 @@ class Connection {
     const OnDevice on(device_.index());
     const bool healthy = monitor_ && !monitor_->failed();
     monitor_.reset();
-    if (healthy) communicator_->close(Seconds(10));
+    if (healthy) communicator_->close();
     communicator_->abort();
+    communicator_->await_release(patience_);
   }
 
   [[nodiscard]] int rank() const noexcept { return peers_.bootstrap.rank; }
@@ -54,6 +61,7 @@ class Connection {
 
   void open(Watch& watch) {
     const OnDevice on(device_.index());
+    patience_ = std::min(patience_, watch.options().deadline);
     if (peers_.host) peers_.host->open(watch);
     if (peers_.communicator != nullptr) {
       communicator_->split(peers_.communicator, rank(), watch);
@@ -76,9 +84,7 @@ class Connection {
   void queue(const char* name, Watch& watch, const Calls& calls) {
     check(watch);
     const OnDevice on(device_.index());
-    if (is_capturing(stream_) != device_.capturing_) {
-      throw UsageError("a step can only be captured in a CUDA graph by gradsync::StepGraph");
-    }
+    require_capture(device_.capturing_);
     launch(name, stream_, watch, calls);
     if (device_.capturing_) {
       captured_ = true;
@@ -89,11 +95,11 @@ class Connection {
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     check(watch);
+    const OnDevice on(device_.index());
+    if (!device_.capturing_) require_capture(false);
     if (has_host_channel()) {
-      if (captured_) {  // a replay queues collectives that `queue` does not see
-        const OnDevice on(device_.index());
-        if (!device_.capturing_) monitor_->track(watch.activity(), stream_);
-      }
+      // A replay queues collectives that `queue` does not see.
+      if (captured_ && !device_.capturing_) monitor_->track(watch.activity(), stream_);
       combine_on_host(words, watch);
       check(watch);
     } else {
@@ -113,6 +119,7 @@ class Connection {
     check(watch);
     if (device_.capturing_) return;  // all that is not captured has run
     const OnDevice on(device_.index());
+    require_capture(false);
     await(stream_, watch);
     release_finished();
   }
@@ -157,6 +164,13 @@ class Connection {
     return peers_.host || peers_.bootstrap.combine_bits;
   }
 
+  // NCCL cannot free a communicator that is in a graph, so none may get into one that is not ours.
+  void require_capture(bool expected) const {
+    if (is_capturing(stream_) != expected) {
+      throw UsageError("a step can only be captured in a CUDA graph by gradsync::StepGraph");
+    }
+  }
+
   void combine_on_host(std::span<std::uint64_t> words, Watch& watch) {
     if (peers_.host) {
       peers_.host->combine_bits(words, watch);
@@ -188,7 +202,6 @@ class Connection {
   }
 
   void combine_on_device(std::span<std::uint64_t> words, Watch& watch) {
-    const OnDevice on(device_.index());
     const BesideCapture beside;
     // The record of a step that is being captured is needed now, so it stays out of the graph.
     const Stream stream = device_.capturing_ ? Stream(uncaptured_stream_.get()) : stream_;
@@ -248,6 +261,7 @@ class Connection {
   std::shared_ptr<Communicator> communicator_ = std::make_shared<Communicator>();
   std::optional<BitStaging> staging_;
   std::optional<Monitor> monitor_;
+  Seconds patience_{30};  ///< For freeing the communicator.
   bool captured_ = false;
 };
 

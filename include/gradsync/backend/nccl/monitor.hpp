@@ -28,7 +28,7 @@ class Monitor {
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
 
-  /// Returns once the queued work has run or has been aborted.
+  /// Returns once the queued work has run or is being aborted.
   ~Monitor() {
     {
       const std::scoped_lock lock(mutex_);

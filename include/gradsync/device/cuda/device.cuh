@@ -46,6 +46,7 @@ class CudaDevice final : public Device {
     holds_.emplace();
     measuring_.emplace();
     scratch_ = allocate(measuring_->bytes());
+    measuring_->preload_fold(scratch_.get());
   }
 
   ~CudaDevice() override {
@@ -119,7 +120,7 @@ class CudaDevice final : public Device {
     using namespace detail::gpu;
     if (first == then) return;
     const OnDevice on(index_);
-    if (then == Stream()) refuse_in_capture("use the default stream. Pass the captured one");
+    if (is_default(then)) refuse_in_capture("use the default stream. Pass the captured one");
     // A graph cannot wait for outside work, and what preceded the capture has run.
     if (capturing_ && !is_capturing(first)) return;
     // One event is enough: a wait takes the record that was last when it was queued.

@@ -79,14 +79,20 @@ struct MeasureBody {
 /// The device memory that measuring needs: the partial sums, then CUB's own.
 class MeasureScratch {
  public:
-  MeasureScratch() {
-    check(cub::DeviceReduce::Sum(nullptr, fold_bytes_, static_cast<double*>(nullptr),
-                                 static_cast<double*>(nullptr), static_cast<int>(most_partials)),
-          "cub::DeviceReduce::Sum");
-  }
+  MeasureScratch() { sum(nullptr, fold_bytes_, nullptr, nullptr, most_partials, {}); }
 
   [[nodiscard]] std::size_t bytes() const noexcept {
     return (most_partials * sizeof(double)) + fold_bytes_;
+  }
+
+  /// CUB's kernels have no names to preload them by, so this runs those for one block and for many.
+  void preload_fold(void* scratch) const {
+    auto* partials = static_cast<double*>(scratch);
+    constexpr std::size_t many = most_partials / 16;
+    check(cudaMemsetAsync(partials, 0, many * sizeof(double), nullptr), "cudaMemsetAsync");
+    for (const std::size_t count : {std::size_t{1}, many})
+      fold(partials, count, partials + many, {});
+    check(cudaStreamSynchronize(nullptr), "work on the GPU");
   }
 
   void measure(void* scratch, std::span<const View> views, double scale, double* squared_norm,
@@ -111,15 +117,27 @@ class MeasureScratch {
       launch(body, body.blocks, stream);
       body.continued = true;
     });
-    std::size_t fold_bytes = fold_bytes_;
-    check(cub::DeviceReduce::Sum(body.partials + most_partials, fold_bytes, body.partials,
-                                 squared_norm, static_cast<int>(body.blocks * MeasureBody::threads),
-                                 native(stream)),
-          "cub::DeviceReduce::Sum");
+    fold(body.partials, std::size_t{body.blocks} * MeasureBody::threads, squared_norm, stream);
   }
 
  private:
   static constexpr std::size_t most_partials = MeasureBody::most_blocks * MeasureBody::threads;
+
+  void fold(double* partials, std::size_t count, double* total, Stream stream) const {
+    std::size_t bytes = fold_bytes_;
+    sum(partials + most_partials, bytes, partials, total, count, stream);
+  }
+
+  static void sum(void* scratch, std::size_t& bytes, double* values, double* total,
+                  std::size_t count, Stream stream) {
+    // CUB would report as its own whatever failed last on this thread, such as an allocation that
+    // the caller has retried.
+    (void)cudaGetLastError();
+    check(cub::DeviceReduce::Sum(scratch, bytes, values, total, static_cast<int>(count),
+                                 native(stream)),
+          "cub::DeviceReduce::Sum");
+  }
+
   std::size_t fold_bytes_ = 0;
 };
 

@@ -33,6 +33,10 @@ inline void check(cudaError_t status, const char* call) {
 
 inline cudaStream_t native(Stream stream) noexcept { return stream.as<cudaStream_t>(); }
 
+inline bool is_default(Stream stream) noexcept {
+  return stream == Stream() || native(stream) == cudaStreamLegacy;
+}
+
 /// Makes a device current for a scope. Hooks run on threads whose current device may be any.
 class OnDevice {
  public:
@@ -54,8 +58,8 @@ class OnDevice {
   int previous_ = -1;
 };
 
-/// Lets this thread query events and free memory while some graph is being captured, which would
-/// otherwise spoil that capture.
+/// Lets this thread query events and allocate while some graph is being captured, which would
+/// otherwise spoil that capture. A wait for the whole device spoils it all the same.
 class BesideCapture {
  public:
   BesideCapture() noexcept { (void)cudaThreadExchangeStreamCaptureMode(&mode_); }
