@@ -47,16 +47,18 @@ build=${GRADSYNC_GPU_BUILD:-$root/build-gpu}
 $rehearsal && build=$build/rehearsal
 logs=$build/logs
 mkdir -p "$logs" && rm -f "$logs"/*.log "$logs"/*.tsv || exit 1
-gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+gpus=$("$root/tests/gpu/count_gpus.sh")
 # NCCL listens for its ranks even in one process, and all of them are on this host.
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
 row() { printf '%s\t%s\t%s\n' "$@" >>"$logs/table.tsv"; }
 
 # stage TITLE LOG END COMMAND...: on a GPU it must be over END seconds after the start, so that one
-# stage that hangs leaves the others their time.
+# stage that hangs leaves the others their time. If the build ends late, all that follow shrink alike.
+last_end=472 planned_build=140 build_end=140
 stage() {
-  local title=$1 log=$logs/$2.log limit=$(($3 - SECONDS)) began=$SECONDS status
+  local title=$1 log=$logs/$2.log began=$SECONDS status
+  local limit=$((last_end - (last_end - $3) * (last_end - build_end) / (last_end - planned_build) - SECONDS))
   shift 3
   if $rehearsal || ((gpus == 0)); then limit=3600; fi
   echo "$title ..."
@@ -71,7 +73,7 @@ stage() {
 }
 
 build_all() {
-  local flags=() targets
+  local flags=() targets keep_going=(-k)
   if $rehearsal; then
     flags+=(-S "$root" -DGRADSYNC_BUILD_TESTS=ON "-DGRADSYNC_TEST_AREAS=cuda;cuda_programs"
       -DCMAKE_CXX_FLAGS=-O1 "-DDOCTEST_INCLUDE_DIR=$bundle/include")
@@ -79,24 +81,28 @@ build_all() {
     targets=(simulated_tests simulated_slurm simulated_train simulated_bench train_threads)
     tests=$build/tests/simulated_tests slurm=$build/tests/simulated_slurm
     train=$build/tests/simulated_train bench=$build/tests/simulated_bench
-    threads=$build/examples/train/train_threads
+    threads=$build/examples/train/train_threads companions=$tests
   else
-    local architectures=native
-    ((gpus == 0)) && architectures=90-real
-    flags+=(-S "$root/tests/gpu" "-DCMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-$architectures}")
+    # A warning that only the GPU host's compiler gives is not worth the whole run.
+    local architectures=native strict=OFF
+    ((gpus == 0)) && architectures=90-real strict=ON
+    flags+=(-S "$root/tests/gpu" "-DCMAKE_CUDA_ARCHITECTURES=${CUDAARCHS:-$architectures}"
+      "-DGRADSYNC_WARNINGS_AS_ERRORS=$strict")
     targets=(gpu_tests gradsync_slurm train_nccl kernel_bench)
-    ((gpus > 0)) && targets+=(train_threads)
-    tests=$build/bin/gpu_tests slurm=$build/bin/gradsync_slurm
+    ((gpus > 0)) && targets+=(train_threads companion_tests)
+    tests=$build/bin/gpu_tests companions=$build/bin/companion_tests slurm=$build/bin/gradsync_slurm
     train=$build/bin/train_nccl bench=$build/bin/kernel_bench threads=$build/bin/train_threads
   fi
-  command -v ninja >/dev/null && flags+=(-G Ninja)
+  command -v ninja >/dev/null && flags+=(-G Ninja) keep_going=(-k 0)
   # Failing all else, the NCCL of PyTorch's pip package.
   local pip_nccl
   pip_nccl=$("$python" -c 'import nvidia.nccl as n; print(list(n.__path__)[0])' 2>/dev/null) &&
     flags+=("-DCMAKE_SYSTEM_PREFIX_PATH=$pip_nccl")
-  stage "configure" configure 30 cmake "${flags[@]}" -B "$build" -DCMAKE_BUILD_TYPE=None || return
-  stage "build" build 140 cmake --build "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
-    --target "${targets[@]}"
+  stage "configure" configure 300 cmake "${flags[@]}" -B "$build" -DCMAKE_BUILD_TYPE=None || return
+  # One program that does not build leaves the others to run.
+  stage "build" build 360 cmake --build "$build" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+    --target "${targets[@]}" -- "${keep_going[@]}"
+  build_end=$((SECONDS > planned_build ? SECONDS : planned_build))
 }
 
 device_stage() {
@@ -115,13 +121,16 @@ device_stage() {
 nccl_stage() {
   local ranks end=215
   for ranks in 2 3; do
-    stage "2 NCCL tests, $ranks ranks" "nccl-$ranks" $((end += 55)) \
-      "$root/tests/gpu/launch.sh" "$ranks" "$tests" --test-suite=ranks --duration
+    stage "2 NCCL tests, $ranks ranks" "nccl-$ranks" $((end += 50)) \
+      "$root/tests/gpu/launch.sh" "$ranks" "$tests" --test-suite=ranks --duration \
+      '--source-file-exclude=*/companions_test.cpp'
     stage "2 Slurm example, $ranks ranks" "slurm-$ranks" $((end += 8)) \
       "$root/tests/gpu/launch.sh" "$ranks" "$slurm" @id
-    stage "2 trainer, $ranks ranks" "train-$ranks" $((end += 17)) \
+    stage "2 trainer, $ranks ranks" "train-$ranks" $((end += 15)) \
       "$root/tests/gpu/train.sh" "$ranks" 20 "$train" "$threads"
   done
+  stage "2 sparse rows and buffers, 2 ranks" companions 375 \
+    "$root/tests/gpu/launch.sh" 2 "$companions" --duration '--source-file=*/companions_test.cpp'
 }
 
 # The extension is the longest build, so it runs beside the others, into a folder of its own.

@@ -24,7 +24,7 @@ for word in "$@"; do
 done
 
 # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-gpus=$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+gpus=$("$(dirname "$0")/count_gpus.sh")
 for ((rank = 0; rank < ranks; ++rank)); do
   sharing=()
   if ((gpus < ranks)); then

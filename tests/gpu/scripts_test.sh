@@ -19,6 +19,30 @@ status=$("$here/launch.sh" 2 bash -c '((SLURM_PROCID)) && exit 3; exec sleep 100
 expect "a failed rank ends the others" "$status" 3
 expect "a bad rank count is refused" "$("$here/launch.sh" 0 true 2>/dev/null; echo $?)" 2
 
+# A copy of the scripts on a pretended host, with two GPUs and a build that fails late.
+host=$(mktemp -d) || exit 1
+trap 'rm -rf "$host"' EXIT
+mkdir -p "$host"/{bin,tests,build-gpu/bin,.gpu-bundle/include/doctest}
+cp -r "$here" "$here/../gpu.sh" "$host/tests"
+touch "$host/.gpu-bundle/include/doctest/doctest.h"
+program() { printf '#!/usr/bin/env bash\n%s\n' "$2" >"$host/$1" && chmod +x "$host/$1"; }
+program bin/nvidia-smi 'printf "GPU %s: pretended\n" 0 1'
+program bin/cmake 'echo "$@"; [[ $1 != --build ]] || { sleep 1.5; exit 1; }'
+program bin/compute-sanitizer :
+program build-gpu/bin/gpu_tests :
+pretend() { env -u CUDA_VISIBLE_DEVICES -u GRADSYNC_GPU_BUILD "PATH=$host/bin:$PATH" "$@"; }
+
+shared() { pretend "$@" "$here/launch.sh" 2 bash -c 'echo "${NCCL_HOSTID-no}"' | sort | xargs; }
+expect "ranks with a GPU each do not share" "$(shared)" "no no"
+expect "hidden GPUs do not count" "$(shared CUDA_VISIBLE_DEVICES=1)" "rank0 rank1"
+
+pretend PYTHON=false SECONDS=200 "$host/tests/gpu.sh" >/dev/null 2>&1
+expect "a slow build gets its time, and what it has built is run" \
+  "$(head -n 3 "$host/build-gpu/logs/table.tsv" | cut -f 1,2 | sed -E 's/\t[0-9]+ s//; s/;.*//' | xargs)" \
+  "configure build status 1 1 device tests"
+expect "a warning of the GPU host's compiler is no error" \
+  "$(grep -o 'WARNINGS_AS_ERRORS=[A-Z]*' "$host/build-gpu/logs/configure.log")" WARNINGS_AS_ERRORS=OFF
+
 verdicts() { tr ' ' '\t' | python3 "$here/../../bench/cuda/ratios.py" | cut -f 2,3 | tr '\t\n' ':|'; }
 expect "ratios are judged by the worst set, and the tiny one has no bandwidth target" "$(verdicts <<END
 big copy 1 80
