@@ -2,8 +2,10 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <future>
 #include <optional>
 #include <span>
@@ -40,12 +42,36 @@ class Board {
   /// What this channel's keys begin with. Empty before `claim`.
   [[nodiscard]] const std::string& prefix() const noexcept { return prefix_; }
 
-  /// Takes the next prefix. The ranks' n-th claims on a store belong together.
-  void claim(Watch& watch) {
-    auto number = ask(
-        [store = store_, key = cat("gradsync/channels/", rank_)] { return store->add(key, 1); });
-    while (!ready(number, pause)) watch.check();
-    prefix_ = cat("gradsync/", number.get());
+  /// Returns once all `size` ranks have one new prefix. It calls `poll` while it waits.
+  ///
+  /// A launcher may restart ranks on a store that has the keys of earlier ones, some of which never
+  /// got here. So each rank adds to a count and follows it, and they meet at the last one's number.
+  template <class Poll>
+  void claim(int size, Poll poll) {
+    std::int64_t number = 0;
+    for (auto nap = Seconds(0.001);; nap = std::min(2 * nap, pause)) {
+      auto answer = ask([store = store_, rank = rank_, size, known = number] {
+        const auto place = [](std::int64_t n, int r) { return cat(prefix_of(n), "/came/", r); };
+        const auto all_came = [&](std::int64_t n) {
+          std::vector<std::string> keys;
+          keys.reserve(static_cast<std::size_t>(size));
+          for (int r = 0; r < size; ++r) keys.push_back(place(n, r));
+          return store->check(keys);
+        };
+        // The count is read first, since a rank that has seen everyone may be at its next channel.
+        const std::int64_t latest = store->add("gradsync/claims", known == 0 ? 1 : 0);
+        if (known != 0 && all_came(known)) return std::pair(known, true);
+        if (latest != known) store->set(place(latest, rank), std::string("here"));
+        return std::pair(latest, false);
+      });
+      while (!ready(answer, pause)) poll();
+      const auto [latest, met] = answer.get();
+      number = latest;
+      prefix_ = prefix_of(number);
+      if (met) return;
+      poll();
+      std::this_thread::sleep_for(nap);
+    }
   }
 
   /// Returns once each of `ranks` has come to `place`. It calls `poll` while it waits.
@@ -82,6 +108,7 @@ class Board {
 
   /// The notice, if there is one and the store says so within `patience`.
   std::optional<Notice> read(Seconds patience) {
+    if (prefix_.empty()) return std::nullopt;
     if (!reading_.valid()) {
       reading_ = ask([store = store_, name = notice_key()] {
         return store->check({name}) ? store->get_to_str(name) : std::string();
@@ -136,6 +163,8 @@ class Board {
   static bool ready(const std::future<T>& answer, Seconds patience) {
     return answer.wait_for(patience) == std::future_status::ready;
   }
+
+  static std::string prefix_of(std::int64_t number) { return cat("gradsync/", number); }
 
   [[nodiscard]] std::string key(const std::string& place, int rank) const {
     return cat(prefix_, "/", place, "/", rank);

@@ -51,7 +51,7 @@ class Links {
   }
 
   void open(Watch& watch) {
-    translated([&] { board_.claim(watch); });
+    translated([&] { board_.claim(size(), [&] { poll(watch); }); });
     (void)group(everyone_, watch);
   }
 
@@ -68,7 +68,7 @@ class Links {
     Group made;
     translated([&] {
       // Connecting cannot be interrupted, so it starts only when everyone is known to be there.
-      board_.meet("here/" + name, ranks, [&] { poll(watch); });
+      if (name != "all") board_.meet("here/" + name, ranks, [&] { poll(watch); });
       // The margin lets the deadline end a wait before the group's own timeout does.
       const Seconds timeout = std::min(watch.options().deadline, Seconds(2e6)) + Seconds(10);
       made = connect_(
