@@ -75,6 +75,30 @@ DOCTEST_TEST_CASE("a buffer that a live graph has saved keeps its value until th
   });
 }
 
+DOCTEST_TEST_CASE("a summed buffer whose memory a live graph holds loses no change") {
+  run_threads(2, [](Threads backend) {
+    const int rank = backend.rank();
+    Model model(rank);
+    const TorchReducer reducer(model, std::move(backend),
+                               {.buffer_rules = {{"scale", gradsync::BufferRule::sum_of_changes}}});
+    for (const bool as_alias : {false, true}) {
+      const auto before = model.scale[0].item<double>();
+      model.zero_grad();
+      model.scale += rank + 1;
+      {
+        const torch::Tensor later =
+            (model.weight * (as_alias ? model.scale.detach() : model.scale)).sum();
+        for (int step = 0; step < 3; ++step) model.loss(0).backward();
+        later.backward();
+      }
+      DOCTEST_CHECK(is_all(model.weight.grad(), before + 1.5));
+      model.scale += 10;
+      model.loss(0).backward();
+      DOCTEST_CHECK(is_all(model.scale, before + 23));
+    }
+  });
+}
+
 DOCTEST_TEST_CASE("main grads are fp32, and a rank can take part without a batch or abandon") {
   run_threads(2, [](Threads backend) {
     const int rank = backend.rank();

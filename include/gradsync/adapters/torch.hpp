@@ -30,12 +30,12 @@ struct TorchOptions {
 
 /// Synchronises a module's gradients through autograd hooks: when `backward` returns, each `.grad`
 /// is reduced, or is undefined if no rank has used the parameter. It is a view that the next step
-/// overwrites. Buffers follow their rules at the same point, except one that a live graph has
-/// saved.
+/// overwrites. Buffers follow their rules at the same point, except one that a live graph or
+/// anything else has come to hold, which catches up in a later step.
 ///
 /// Each rank must run the same number of backward passes, accumulating ones aside. A pass that
-/// throws abandons its step. Errors leave `backward` as gradsync's own types. The hooks fall silent
-/// when the reducer is destroyed.
+/// throws after it has reached a parameter abandons its step. Errors leave `backward` as gradsync's
+/// own types. The hooks fall silent when the reducer is destroyed.
 class TorchReducer {
  public:
   /// Collective. The module must outlive the reducer, and must not be converted or moved.
@@ -43,13 +43,13 @@ class TorchReducer {
                bucketing::Any bucketing = bucketing::ByArrival{}, wire::Any wire = {})
       : members_(members_of(module)) {
     using namespace detail::autograd;
-    const auto buffers = std::make_shared<const Buffers>(module, options);
+    const auto buffers = std::make_shared<Buffers>(module, options);
     Settings settings{.options = options.reducer,
                       .place = options.main_grad ? Place::main_grad : Place::view,
                       .bucketing = std::move(bucketing),
                       .wire = std::move(wire)};
     if (!buffers->all.empty()) {
-      settings.end_step = [buffers](bool /*is_root*/) { return buffers->writable(); };
+      settings.end_step = [buffers](bool /*is_root*/) { return buffers->writable(true); };
     }
     attachment_ = Attachment::create(members_, std::move(backend), std::move(settings));
     buffers_ = buffers;
@@ -121,23 +121,44 @@ class TorchReducer {
       for (const NamedTensor& buffer : all) {
         const auto names = std::ranges::count_if(
             named, [&](const auto& item) { return item.value().is_same(buffer.tensor); });
-        holders.push_back(buffer.tensor.use_count() - static_cast<std::size_t>(names));
+        notes.push_back({holders_of(buffer.tensor) - static_cast<std::size_t>(names)});
       }
     }
 
-    /// One with more holders than it began with may be saved in a graph. A copy stands in for it,
-    /// so it keeps its value until a later step.
-    [[nodiscard]] std::vector<NamedTensor> writable() const {
-      std::vector<NamedTensor> result = all;
-      for (std::size_t i = 0; i < result.size(); ++i) {
-        at::Tensor& tensor = result[i].tensor;
-        if (tensor.use_count() > holders[i] + 1) tensor = tensor.clone();
+    /// One with more holders than it began with may be saved in a graph. With `spare_held` a copy
+    /// stands in for it, so it keeps its value until a later step.
+    [[nodiscard]] std::vector<NamedTensor> writable(bool spare_held) {
+      std::vector<NamedTensor> result;
+      for (std::size_t i = 0; i < all.size(); ++i) {
+        Note& note = notes[i];
+        const bool spared = spare_held && holders_of(all[i].tensor) > note.holders;
+        const at::Tensor own = all[i].tensor.variable_data();
+        const at::Tensor target = spared ? own.clone() : own;
+        if (note.sum.defined()) {
+          const auto wide = c10::promoteTypes(own.scalar_type(), at::kLong);
+          target.copy_(note.sum.to(wide).add(own.to(wide).sub(note.counted.to(wide))));
+        }
+        const bool owed = spared && all[i].rule == BufferRule::sum_of_changes;
+        note.sum = owed ? target : at::Tensor();
+        note.counted = owed ? own.clone() : at::Tensor();
+        result.push_back({all[i].name, target, all[i].rule});
       }
       return result;
     }
 
+    /// Of the tensor and of its memory, which a detached alias holds alone.
+    static std::size_t holders_of(const at::Tensor& tensor) {
+      return tensor.use_count() + (tensor.has_storage() ? tensor.storage().use_count() : 0);
+    }
+
+    struct Note {
+      std::size_t holders = 0;
+      at::Tensor sum{};      ///< A sum of changes that the buffer has yet to get.
+      at::Tensor counted{};  ///< The buffer's value when that was taken.
+    };
+
     std::vector<NamedTensor> all;
-    std::vector<std::size_t> holders;
+    std::vector<Note> notes;
   };
 
   static std::vector<Member> members_of(const torch::nn::Module& module) {
@@ -163,13 +184,13 @@ class TorchReducer {
   }
 
   void broadcast(int root) {
-    std::vector<NamedTensor> state = buffers_->all;
+    std::vector<NamedTensor> state = buffers_->writable(false);
     for (const Member& member : members_) state.push_back({member.name, member.tensor});
     attachment_->broadcast(state, root);
   }
 
   std::vector<Member> members_;
-  std::shared_ptr<const Buffers> buffers_;
+  std::shared_ptr<Buffers> buffers_;
   std::shared_ptr<detail::autograd::Attachment> attachment_;
 };
 
