@@ -58,6 +58,34 @@ def test_peers_do_not_wait_for_the_next_call_of_a_rank_that_threw(r):
     r.assert_reduced(model, twin)
 
 
+@pytest.mark.any_device
+@on_ranks(2)
+def test_a_backward_that_throws_between_two_wrappers_abandons_the_step_of_both(r):
+    pairs = [r.pair(mlp(), deadline=20) for _ in "ab"]
+    (second, _), (first, _) = pairs
+    with pytest.raises(BoomError) if r.rank else contextlib.nullcontext():
+        between = first(r.batch(0))
+        loss(second(boom(between) if r.rank else between)).backward()
+    for model, _ in pairs:
+        assert (model.report().step, model.report().abandoned_by) == (0, [1])
+    for model, twin in pairs:
+        r.step(model, twin, 1)
+
+
+@on_ranks(2)
+def test_a_backward_that_throws_before_it_reaches_a_wrapper_is_no_step(r):
+    model, twin = r.pair(mlp())
+    r.step(model, twin, 0)
+    with contextlib.suppress(BoomError):
+        output = model(r.batch(0))
+        loss(boom(output) if r.rank else output).backward()
+    if r.rank:
+        assert model.report().step == 0
+        model.abandon()
+    assert model.report().abandoned_by == [1]
+    r.step(model, twin, 1)
+
+
 @pytest.mark.parametrize("clearing", ["not", "to none", "to zero"])
 @on_ranks(2)
 def test_a_micro_batch_that_throws_spoils_its_step_unless_gradients_are_cleared(r, clearing):
@@ -109,6 +137,41 @@ def test_an_extra_backward_on_one_rank_is_an_error_and_not_a_drift(r, update):
 
 
 @on_ranks(2)
+def test_a_missing_backward_on_one_rank_is_an_error_and_not_a_drift(r):
+    for slip_at, accumulates in [(0, True), (2, True), (2, False)]:
+        model = r.wrap(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        with pytest.raises(gradsync.MismatchError, match="different numbers of backward passes"):
+            for step in range(4 + r.rank):
+                slips = (step, r.rank) == (slip_at, 1)
+                optimizer.zero_grad(set_to_none=False)
+                with model.no_sync() if slips else contextlib.nullcontext():
+                    value = loss(model(r.batch(step)))
+                if accumulates or not slips:
+                    value.backward()
+                optimizer.step()
+        assert step == slip_at + r.rank
+
+
+@on_ranks(2)
+def test_ranks_may_differ_in_what_they_do_around_one_update(r):
+    model = r.wrap(mlp())
+    optimizers = [torch.optim.SGD([p], lr=0.1) for p in model.parameters()]
+    for step in range(4):
+        model.zero_grad()
+        if r.rank:
+            model(r.batch(0))
+            optimizers[0].step()  # with no gradients
+            with model.no_sync():
+                loss(model(r.batch(9))).backward()
+        optimizers[0].step(lambda step=step: loss(model(r.batch(step))).backward())
+        if r.rank:
+            model(r.batch(0))
+        for optimizer in optimizers[1 : 2 + r.rank]:
+            optimizer.step()
+
+
+@on_ranks(2)
 def test_an_optimizer_that_steps_inside_backward_is_refused(r):
     net = mlp()
     model, optimizer = r.wrap(net), torch.optim.SGD([net[2].bias], lr=0.1)
@@ -150,10 +213,13 @@ def test_over_gloo_a_killed_rank_is_named_long_before_the_deadline(r):
 
 
 @on_ranks(2)
-def test_a_rank_that_never_wraps_is_named(r):
+def test_a_rank_that_never_wraps_is_named_and_the_store_can_be_used_again(r):
+    net = mlp()
     if r.rank == 0:
         with pytest.raises(gradsync.DeadlineError, match=r"rank 1 \(of 2\)"):
-            r.wrap(mlp(), deadline=0.3)
+            r.wrap(net, deadline=0.3)
+    r.barrier()
+    r.step(*r.pair(net, deadline=10), 0)  # as after a restart under torchrun
 
 
 def press_ctrl_c_when(ready):

@@ -1,6 +1,7 @@
 """What `.grad` holds, and what the user's own code sees of it."""
 
 import copy
+import itertools
 
 import gradsync
 import pytest
@@ -76,28 +77,150 @@ def test_gradient_hooks_see_what_they_see_under_ddp(r, views):
         assert_close(got, want, 1e-5)
 
 
+def accumulator(parameter):
+    return torch.autograd.graph.get_gradient_edge(parameter).node
+
+
+def bend(gradient):
+    """Not linear, so it matters whether the mean is taken before it or after."""
+    return (30 * gradient).tanh()
+
+
+def bend_in_place(parameter):
+    parameter.grad.copy_(bend(parameter.grad))
+
+
+HOOKS = [
+    lambda p: p.register_hook(bend),
+    lambda p: accumulator(p).register_prehook(lambda gradients: (bend(gradients[0]),)),
+    lambda p: p.register_post_accumulate_grad_hook(bend_in_place),
+    lambda p: accumulator(p).register_hook(lambda *_: bend_in_place(p)),
+    lambda p: accumulator(p).register_hook(lambda _, given: setattr(p, "grad", bend(given[0]))),
+]
+
+
+@pytest.mark.any_device
 @on_ranks(2)
-def test_a_hook_on_the_accumulator_runs_before_the_gradient_leaves(r):
-    model, twin = r.pair(mlp())
-    nodes = []
-    for p in [*model.parameters(), *twin.parameters()]:
-        nodes.append(torch.autograd.graph.get_gradient_edge(p).node)
-        nodes[-1].register_hook(lambda *_, p=p: p.grad.mul_(r.rank + 2) is None or None)
-    for seed in range(3):
-        r.step(model, twin, seed)
+def test_each_kind_of_hook_runs_before_the_gradient_leaves_whenever_it_was_added(r):
+    for views, added_at in itertools.product([True, False], [None, 0, 2]):
+        net = mlp()
+        twin = copy.deepcopy(net)
+        nodes = [accumulator(p) for p in [*net.parameters(), *twin.parameters()]]
+
+        def add_hooks(modules=(net, twin)):
+            for module in modules:
+                for add, p in zip(HOOKS, module.parameters(), strict=False):
+                    add(p)
+
+        if added_at is None:
+            add_hooks()
+        model = r.wrap(net, gradient_as_bucket_view=views, bucket_cap_mb=0)
+        for step in range(4):
+            if step == added_at:
+                add_hooks()
+            r.step(model, twin, step)
+        assert model.report().buckets[0].overlapped
+        del nodes
+
+
+@VIEWS
+@on_ranks(2)
+def test_a_hook_on_a_gradient_that_has_missed_its_bucket_changes_the_late_part(r, views):
+    def forward(m, x, repeats):
+        x = m.stem(x)
+        for _ in range(repeats):
+            x = reentrant(m.cell, x)
+        return x
+
+    net = Net(forward, stem=linear(), cell=linear())
+    model, twin = r.pair(net, gradient_as_bucket_view=views, bucket_cap_mb=0)
+    for step in range(3):
+        r.step(model, twin, step, 1)
+    net.cell.bias.register_post_accumulate_grad_hook(lambda p: p.grad.zero_() is None or None)
+    loss(model(r.batch(0), 2)).backward()
+    assert "cell.bias" in model.report().late
+    assert not net.cell.bias.grad.any()
 
 
 @on_ranks(2)
-def test_writing_to_a_gradient_that_may_have_left_raises(r):
+def test_a_hook_may_run_a_backward_pass_of_its_own(r):
+    def more(net):
+        with torch.enable_grad():
+            loss(net[0](r.batch(9))).backward()
+
     model, twin = r.pair(mlp())
-    net = model.module
-    hook = net[0].bias.register_post_accumulate_grad_hook(
-        lambda _: net[4].weight.grad.zero_() is None or None
+    nodes = [accumulator(net[4].bias) for net in (model.module, twin)]
+    for net, node in zip((model.module, twin), nodes, strict=True):
+        node.register_hook(lambda *_, net=net: more(net))
+    for step in range(3):
+        r.step(model, twin, step)
+    assert model.report().step == 2
+
+
+@VIEWS
+@on_ranks(2)
+def test_writing_to_a_gradient_that_may_have_left_raises(r, views):
+    model, twin = r.pair(mlp(), gradient_as_bucket_view=views)
+    other = model.module[4].weight
+    for write in (
+        lambda _: other.grad.zero_() is None or None,
+        lambda _: setattr(other, "grad", other.grad / 2),
+        lambda _: setattr(other, "grad", None),
+    ):
+        hook = model.module[0].bias.register_post_accumulate_grad_hook(write)
+        with pytest.raises(gradsync.UsageError, match=r"'4\.weight' had its \.grad written to"):
+            loss(model(r.batch(0))).backward()
+        hook.remove()
+        r.step(model, twin, 1)
+
+
+@on_ranks(2)
+def test_gradients_that_are_slices_of_one_tensor_do_not_count_as_written_to(r):
+    net = Net(
+        lambda m, x: x * torch.cat([m.a.bias, m.b.bias]).view(2, 1, D), a=linear(), b=linear()
     )
-    with pytest.raises(gradsync.UsageError, match=r"'4\.weight' had its \.grad written to"):
-        loss(model(r.batch(0))).backward()
-    hook.remove()
-    r.step(model, twin, 1)
+    model, twin = r.pair(net, gradient_as_bucket_view=False)
+    for p in [*net.parameters(), *twin.parameters()]:
+        p.register_post_accumulate_grad_hook(bend_in_place)
+    r.step(model, twin, 0)
+
+
+class AddsToGrad(torch.autograd.Function):
+    """A product that returns no gradient for its weight, and adds that to `.grad` itself."""
+
+    @staticmethod
+    def forward(ctx, x, weight, how):
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.how = weight, how
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, g):
+        weight, part = ctx.weight, ctx.saved_tensors[0].t() @ g
+        if weight.grad is None:
+            weight.grad = part
+        elif ctx.how == "anew":
+            weight.grad = weight.grad + part
+        else:
+            (weight.grad if ctx.how == "in place" else weight.grad.data).add_(part)
+        return None, None, None
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_a_function_can_add_to_the_gradient_itself(r):
+    for views, how in itertools.product([True, False], ["anew", "in place", "through data"]):
+        net = Net(lambda m, x, how=how: AddsToGrad.apply(x, m.a.weight, how), a=linear())
+        model, twin = r.pair(net, gradient_as_bucket_view=views)
+        for step in range(3):
+            for p in (net.a.weight, twin.a.weight) if step == 2 else ():
+                p.register_post_accumulate_grad_hook(lambda q: setattr(q, "grad", bend(q.grad)))
+            for one in (model, twin):
+                one.zero_grad()
+                for k in range(3):
+                    model.require_backward_grad_sync = k == 2
+                    loss(one(r.batch(step + k))).backward()
+            r.assert_reduced(model, twin)
 
 
 @VIEWS
@@ -272,6 +395,20 @@ def test_a_compiled_model_launches_a_bucket_before_its_backward_ends(r, outside)
     assert len(compiled) > 1
     assert events[-2:] == ["last layer", "input"]
     assert wrapper.report().buckets[0].overlapped
+
+
+@on_ranks(1)
+def test_compiled_autograd_is_refused(r):
+    model, twin = r.pair(mlp())
+    for way_in in (model, model.module):
+        value = loss(way_in(r.batch(0)))
+        with (
+            pytest.raises(gradsync.UsageError, match="does not support compiled autograd"),
+            torch._dynamo.compiled_autograd._enable(lambda graph: graph),
+        ):
+            value.backward()
+    assert all(p.grad is None for p in model.parameters())
+    r.step(model, twin, 1)
 
 
 @pytest.mark.any_device

@@ -121,6 +121,42 @@ def test_master_weights_step_a_stock_optimizer(r):
         MasterWeights(twin)
 
 
+@on_ranks(2)
+def test_master_weights_follow_a_checkpoint_and_a_join_and_refuse_what_they_lack(r):
+    net, saved = mlp().bfloat16(), mlp().bfloat16().state_dict()
+    net[0].bias.requires_grad_(False)
+    model = r.wrap(net, main_grad=True)
+    masters = MasterWeights(model)
+
+    def train(steps, lr):
+        for step in range(steps):
+            model.zero_grad()
+            loss(model(r.batch(step).bfloat16())).backward()
+            masters.step(torch.optim.SGD(masters.parameters(), lr=lr))
+
+    with model.join():
+        train(1 + 2 * r.rank, 0.5)
+    train(1, 0.5)
+    r.assert_same_bits([*net.parameters(), *masters.parameters()])
+
+    net.load_state_dict(saved)
+    train(1, 0)
+    assert all(torch.equal(p, saved[name]) for name, p in net.named_parameters())
+
+    net.requires_grad_(True)
+    with pytest.raises(gradsync.UsageError, match=r"'module\.0\.bias' was frozen"):
+        train(1, 0)
+
+
+@on_ranks(2)
+def test_a_grad_that_is_assigned_in_backward_goes_to_the_main_grad(r):
+    model, twin = r.pair(Net(lambda m, x: m.a(x), a=linear(), b=linear()), main_grad=True)
+    for net in (model.module, twin):
+        net.a.bias.register_hook(lambda g, net=net: setattr(net.b.bias, "grad", 2 * g))
+    r.step(model, twin, 0, get=main_grad)
+    assert model.module.b.bias.grad is None
+
+
 @on_ranks(1)
 def test_other_parameters_keep_main_grad_as_an_ordinary_attribute(r):
     model = r.wrap(linear(), main_grad=True)

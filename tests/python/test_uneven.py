@@ -43,6 +43,18 @@ def test_taking_part_can_bring_what_was_accumulated(r):
     assert all(p.grad is None for p in model.parameters())
 
 
+@on_ranks(2)
+def test_a_rank_can_take_part_in_inference_mode_and_train_afterwards(r):
+    model, twin = r.pair(mlp())
+    if r.rank:
+        with torch.inference_mode():
+            model.take_part()
+    else:
+        loss(model(r.batch(0))).backward()
+    model.zero_grad(set_to_none=False)
+    r.step(model, twin, 1)
+
+
 @pytest.mark.parametrize("by_initial_size", [True, False])
 @pytest.mark.parametrize("generic", [False, True])
 @on_ranks(3)

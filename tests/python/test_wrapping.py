@@ -35,6 +35,7 @@ def test_another_pytorch_is_refused_in_words():
 def test_it_works_with_no_process_group(r):
     model, twin = r.pair(mlp(), find_unused_parameters=True, static_graph=True)
     assert isinstance(model, TorchDDP)
+    assert not model.will_sync_module_buffers()
     assert list(model.state_dict()) == [f"module.{key}" for key in twin.state_dict()]
     with model.join():
         for one in (model, twin):
@@ -74,6 +75,18 @@ def test_bad_and_unsupported_arguments_raise_and_say_so(r):
     ]:
         with pytest.raises(gradsync.UsageError, match=text):
             call()
+
+
+@on_ranks(1)
+def test_a_dtensor_is_refused_unless_it_is_ignored(r):
+    from torch.distributed.tensor import distribute_tensor
+
+    net = Net(lambda m, x: m.a(x), a=linear())
+    net.spread = nn.Parameter(distribute_tensor(torch.ones(D), init_device_mesh("cpu", (1,))))
+    with pytest.raises(gradsync.UsageError, match=r"'spread' needs a gradient.*ignore list"):
+        r.wrap(net)
+    net._ddp_params_and_buffers_to_ignore = ["spread"]
+    loss(r.wrap(net)(r.batch(0))).backward()
 
 
 @pytest.mark.parametrize("difference", ["shape", "memory format", "option"])

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
 #include <atomic>
 #include <cstddef>
 #include <exception>
@@ -88,13 +91,15 @@ class Attachment final : public Listener {
   void note_forward(bool reduces, std::span<const at::Tensor> outputs) {
     const std::scoped_lock lock(mutex_);
     choice_.note_forward(reduces);
+    progress_.note_forward();
     for (const at::Tensor& output : outputs) listen_to_output(output);
   }
 
-  void note_optimizer_step() {
+  /// One with a closure has yet to compute the gradients that it will use.
+  void note_optimizer_step(bool has_closure) {
     const auto lock = enter("an optimizer's step");
     roster_.require_attached();
-    progress_.note_update();
+    progress_.note_optimizer_step(!has_closure && roster_.any_gradient());
   }
 
   void set_weight(double weight) {
@@ -106,6 +111,8 @@ class Attachment final : public Listener {
   /// A step with no backward pass: what the gradients hold is this rank's part.
   const StepReport& step_without_pass(Ending ending, Joined as = Joined::excluded) {
     const auto lock = enter("a step without a backward pass");
+    const c10::InferenceMode ordinary(false);  // the gradients outlive the caller's mode
+    const c10::NoGradGuard no_graph;
     if (ending == Ending::joined) {
       roster_.discard();
       weight_ = as == Joined::zeros ? 1 : 0;
@@ -248,7 +255,7 @@ class Attachment final : public Listener {
       if (reduces) parameter.follow_freezing(reducer_, dense->id());
     });
     if (cleared) progress_.note_cleared();
-    if (!reduces) return;
+    if (!reduces) return progress_.note_accumulation();
     if (pass_.place == Place::main_grad && progress_.updated_without_clearing())
       warn_of_stale_sums();
     reducer_.set_accumulating(false);
@@ -268,14 +275,14 @@ class Attachment final : public Listener {
     auto& dense = roster_.entries()[index].dense;
     if (!dense) return false;
     if (unwatched && dense->intercept(incoming)) return true;
-    dense->before(incoming);
+    dense->before();
     return false;
   }
 
   void after_accumulation(std::size_t index, const at::Tensor& incoming) override {
     auto& dense = roster_.entries()[index].dense;
     if (!dense) return;
-    dense->after(incoming, dense->lent() && (take_added_mark(index) || !incoming.defined()));
+    dense->after(dense->lent() && (take_added_mark(index) || !incoming.defined()));
     if (pass_.reduces && overlap_) reducer_.launch_ready();
   }
 
@@ -294,7 +301,9 @@ class Attachment final : public Listener {
     if (pass_.reduces) {
       if (dropped) roster_.discard();
       stage_ = dropped ? Stage::to_abandon : Stage::to_finish;
-      if (!settings_.shares_its_channel || error) start();
+      // A GPU's communicators need one order on all ranks, including those that call `take_part`.
+      const bool takes_turns = settings_.shares_its_channel || pass_.device.is_cuda();
+      if (!takes_turns || error) start();
     } else if (dropped) {
       roster_.suspect();
     }
@@ -305,7 +314,7 @@ class Attachment final : public Listener {
     roster_.sweep([&](Roster::Entry& entry, std::size_t index) {
       auto& [parameter, dense] = entry;
       if (!dense) return;
-      if (dense->lent() && take_added_mark(index)) dense->after({}, true);
+      if (dense->lent() && take_added_mark(index)) dense->after(true);
       if (threw) {
         dense->interrupt();
       } else if (!dense->collect()) {
@@ -323,8 +332,10 @@ class Attachment final : public Listener {
     abandon ? reducer_.start_abandon(pass_.stream()) : reducer_.start_finish(pass_.stream());
   }
 
-  void complete_pass(bool threw) override {
-    if (!threw || settings_.shares_its_channel) settle();
+  void complete_pass(bool threw, bool alone) override {
+    // A GPU's step goes on only while its caller waits, and later calls may come in any order.
+    const bool waits = !threw || settings_.shares_its_channel || (pass_.device.is_cuda() && !alone);
+    waits ? settle() : start();
   }
 
   /// Waits for a step that has ended, and shows its result.

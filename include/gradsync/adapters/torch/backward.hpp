@@ -39,8 +39,9 @@ class Participant : public std::enable_shared_from_this<Participant> {
   virtual void begin_pass() = 0;
   /// The last pass has ended. Each participant is told before any is asked to complete.
   virtual void end_pass(bool threw) = 0;
-  /// After a pass that threw there is no caller to wait for, or to throw to.
-  virtual void complete_pass(bool threw) = 0;
+  /// After a pass that threw there is no caller to wait for, or to throw to. `alone` says that the
+  /// pass had no other participant.
+  virtual void complete_pass(bool threw, bool alone) = 0;
 
   [[nodiscard]] bool in_pass() const noexcept { return open_; }
 
@@ -120,7 +121,6 @@ class Task {
 
   /// Runs in the outer task. With several devices, another thread may destroy the inner one.
   struct HandOver final : torch::autograd::FunctionPostHook {
-    explicit HandOver(std::vector<Member> inner) : members(std::move(inner)) {}
     torch::autograd::variable_list operator()(
         const torch::autograd::variable_list& outputs,
         const torch::autograd::variable_list& /*inputs*/) override {
@@ -144,10 +144,20 @@ class Task {
     }
   }
 
+  /// The inner pass may run in one of the node's hooks, so a list that has any must not grow. The
+  /// destructor stands in for the hook then.
+  void hand_over_to(torch::autograd::Node& outer) const {
+    auto& hooks = outer.post_hooks();
+    if (hooks.empty()) hooks.push_back(std::make_unique<HandOver>());
+    if (auto* const ours = dynamic_cast<HandOver*>(hooks.front().get())) {
+      ours->members.insert(ours->members.end(), members_.begin(), members_.end());
+    }
+  }
+
   void returned() {
     returned_ = true;
     const auto outer = torch::autograd::get_current_node();
-    if (outer) outer->add_post_hook(std::make_unique<HandOver>(members_));
+    if (outer) hand_over_to(*outer);
     leave(/*threw=*/false, /*nested=*/static_cast<bool>(outer));
   }
 
@@ -182,7 +192,7 @@ class Task {
       });
     }
     for (const auto& participant : ended) {
-      attempt(participant, [&] { participant->complete_pass(threw); });
+      attempt(participant, [&] { participant->complete_pass(threw, ended.size() == 1); });
     }
     if (!error || threw) return;
     try {

@@ -68,12 +68,11 @@ class Gradient {
     if (pass_->place == Place::main_grad) {
       grad.reset();  // at most a copy that was made for an optimizer
       if (pinned_) (void)lend();
-      return;
+    } else {
+      if (held_ && !is_view(grad)) forget();
+      if (grad.defined() && !held_ && takes_gradients()) hand_over(grad, false);
     }
-    if (held_ && !is_view(grad)) forget();
-    if (!grad.defined()) return;
-    if (!held_ && takes_gradients()) hand_over(grad, false);
-    if (grad.defined()) version_ = version_of(grad);
+    remember(grad);
   }
 
   // Around one accumulation
@@ -92,53 +91,52 @@ class Gradient {
     return true;
   }
 
-  void before(const at::Tensor& incoming) {
+  /// Even an accumulation of no gradient counts: a function may have added to `.grad` itself, and
+  /// the user's hooks run.
+  void before() {
     if (!held_ || pass_->place == Place::main_grad) return;
     at::Tensor& grad = parameter_.mutable_grad();
     const bool written = was_written(grad);
-    if (!incoming.defined() && !written) return;
     if (!pass_->reducer->launched(id_)) {
       open_slot();
-      if (pass_->place == Place::view) grad = view_;
+      if (pass_->place == Place::view && !written) grad = view_;
       return;
     }
     // The bucket is in flight, so autograd must not add to it.
     raced_ |= written;
-    if (pass_->place == Place::view) grad.reset();
+    if (pass_->place == Place::copy) side_ = grad;
+    grad.reset();
     late_ = true;
   }
 
   /// `added_in_place` says that a kernel has put its part into what `lend` returned.
-  void after(const at::Tensor& incoming, bool added_in_place) {
+  void after(bool added_in_place) {
     at::Tensor& grad = parameter_.mutable_grad();
     if (pass_->place == Place::main_grad) {
       after_for_main_grad(std::exchange(grad, {}), added_in_place);
     } else if (slot_) {
       close_slot(grad);
     } else if (std::exchange(late_, false)) {
-      const at::Tensor& part = pass_->place == Place::copy ? incoming : grad;
-      if (part.defined()) add(part, false);
-      if (pass_->place == Place::view) grad = view_;
+      hand_over_late(grad);
     } else if (!held_ && grad.defined() && takes_gradients()) {
       hand_over(grad, pass_->reduces);
     }
-    if (grad.defined()) version_ = version_of(grad);
+    remember(grad);
   }
 
   // After a pass
 
-  /// Hands over what no accumulation announced. False if the reducer's memory was written to at a
+  /// Hands over what no accumulation announced. False if `.grad` was written to or replaced at a
   /// time when it may have been in flight.
   [[nodiscard]] bool collect() {
-    take_back();
     at::Tensor& grad = parameter_.mutable_grad();
+    if (pass_->place == Place::main_grad && grad.defined()) after(false);
+    take_back();
     if (!pass_->reduces) return true;
     send_side();
-    if (grad.defined() && !held_ && pass_->place != Place::main_grad) {
-      hand_over(grad, false);
-      return true;
-    }
-    return !raced_ && !was_written(grad);
+    if (held_) return !raced_ && !was_written(grad);
+    if (grad.defined()) hand_over(grad, false);
+    return true;
   }
 
   /// After an accumulating pass that threw: keeps what autograd has added, as PyTorch does.
@@ -233,9 +231,17 @@ class Gradient {
            tensor.scalar_type() == sum_type_ && layout_.describes(tensor);
   }
 
-  /// Whether something other than autograd's accumulation has written to the view.
+  void remember(const at::Tensor& grad) {
+    seen_ = grad.unsafeGetTensorImpl();
+    if (grad.defined()) version_ = version_of(grad);
+  }
+
+  /// Whether something other than autograd's accumulation has replaced `.grad` or written to it.
   [[nodiscard]] bool was_written(const at::Tensor& grad) const {
-    return grad.defined() && grad.is_same(view_) && version_of(grad) != version_;
+    if (grad.unsafeGetTensorImpl() != seen_) return true;
+    if (!grad.defined() || version_of(grad) == version_) return false;
+    // Autograd may give several parameters the slices of one tensor, which share its version.
+    return !grad.has_storage() || grad.storage().nbytes() == grad.nbytes();
   }
 
   void attach(View memory) {
@@ -315,6 +321,17 @@ class Gradient {
     }
   }
 
+  /// `grad` has only the late part, and gets back what it showed before.
+  void hand_over_late(at::Tensor& grad) {
+    if (grad.defined()) add(grad, false);
+    if (pass_->place == Place::view) {
+      grad = view_;
+    } else if (const at::Tensor early = std::exchange(side_, {}); early.defined()) {
+      const c10::NoGradGuard no_graph;
+      grad = grad.defined() ? packed(early).add(packed(grad)) : early;
+    }
+  }
+
   void locate() {
     if (is_view(view_)) return;
     view_.reset();
@@ -362,7 +379,8 @@ class Gradient {
   at::Tensor parameter_;
   at::Tensor view_;
   const void* address_ = nullptr;
-  std::int64_t version_ = 0;  ///< Of `.grad`, when we last saw it.
+  const void* seen_ = nullptr;  ///< Which tensor `.grad` was when we last saw it, and its version.
+  std::int64_t version_ = 0;
   at::ScalarType type_;
   at::ScalarType sum_type_;
   bool held_ = false;   ///< The reducer has something for this parameter.
@@ -374,7 +392,9 @@ class Gradient {
   bool side_filled_ = false;
   Layout layout_;
   std::optional<Slot> slot_;
-  at::Tensor side_;  ///< A main grad for which the reducer has no room just now.
+  /// A main grad for which the reducer has no room just now, or a copy that a late part stands in
+  /// for.
+  at::Tensor side_;
 };
 
 }  // namespace gradsync::detail::autograd

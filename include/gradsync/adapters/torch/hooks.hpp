@@ -6,9 +6,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <mutex>
+#include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "gradsync/adapters/torch/backward.hpp"
+#include "gradsync/core/errors.hpp"
 
 namespace gradsync::detail::autograd {
 
@@ -67,7 +71,7 @@ class Listener : public Participant {
   void listen_to_output(const at::Tensor& output) {
     if (!output.grad_fn()) return;
     auto& hooks = output.grad_fn()->tensor_pre_hooks();  // the first that run
-    hooks.insert(hooks.begin(), std::make_unique<AtOutput>(self()));
+    hooks.insert(hooks.begin(), std::make_unique<AtOutput>(self(), *output.grad_fn()));
   }
 
  private:
@@ -76,17 +80,66 @@ class Listener : public Participant {
 
   Weak self() { return std::static_pointer_cast<Listener>(shared_from_this()); }
 
+  /// The outputs that no pass has reached yet, by their hooks.
+  struct Waiting {
+    std::mutex mutex;
+    std::unordered_map<const void*, std::pair<torch::autograd::Node*, Weak>> outputs;
+  };
+
+  static Waiting& waiting() {
+    static auto* const one = new Waiting();  // graphs may outlive static objects
+    return *one;
+  }
+
+  /// Returns whether that began the listener's pass.
   template <class Call>
-  static void tell(const Weak& weak, Call call) {
+  static bool tell(const Weak& weak, Call call) {
     const std::shared_ptr<Listener> listener = weak.lock();
-    if (!listener) return;
+    if (!listener) return false;
     try {
       const std::scoped_lock lock(listener->mutex_);
+      const bool was_in_pass = listener->in_pass();
       call(*listener);
+      return !was_in_pass && listener->in_pass();
     } catch (const Error&) {
       listener->rethrow();
     }
+    return false;
   }
+
+  static bool tell_of_output(const Weak& weak) {
+    return tell(weak, [](Listener& to) {
+      if (to.trains()) to.enlist();
+    });
+  }
+
+  /// Begins the pass of each listener whose output it is going to reach. If it throws on its way
+  /// there, all must abandon their steps, or they would fall behind one another.
+  static void tell_those_ahead() {
+    if (pass_is_partial()) return;
+    const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+    std::vector<Weak> ahead;
+    {
+      const std::scoped_lock lock(waiting().mutex);
+      for (const auto& [hook, output] : waiting().outputs) {
+        if (graph.contains(output.first)) ahead.push_back(output.second);
+      }
+    }
+    for (const Weak& weak : ahead) tell_of_output(weak);
+  }
+
+  struct PreHook : torch::autograd::FunctionPreHook {
+    explicit PreHook(Weak to) : listener(std::move(to)) {}
+    void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*arguments*/) const override {
+      try {
+        throw UsageError("gradsync does not support compiled autograd. Compile only the module.");
+      } catch (const Error&) {
+        if (const auto alive = listener.lock()) alive->rethrow();
+        throw;
+      }
+    }
+    Weak listener;
+  };
 
   struct After final : torch::autograd::FunctionPostHook {
     After(Weak to, std::size_t number) : listener(std::move(to)), index(number) {}
@@ -100,12 +153,12 @@ class Listener : public Participant {
     std::size_t index;
   };
 
-  struct Before final : torch::autograd::FunctionPreHook {
+  struct Before final : PreHook {
     Before(Weak to, std::size_t number, torch::autograd::Node& owner, const After* partner)
-        : listener(std::move(to)), index(number), node(owner), after(partner) {}
+        : PreHook(std::move(to)), index(number), node(owner), after(partner) {}
     List operator()(const List& grads) override {
       bool taken = false;
-      tell(listener, [&](Listener& to) {
+      const bool began = tell(listener, [&](Listener& to) {
         // The user's hooks must have run before a gradient can leave, whenever they were added.
         auto& hooks = node.post_hooks();
         if (hooks.back().get() != after) {
@@ -117,24 +170,34 @@ class Listener : public Participant {
             hooks.size() == 1 && node.pre_hooks().size() == 1 && !node.tensor_post_acc_grad_hooks();
         taken = to.before_accumulation(index, grads.front(), unwatched);
       });
+      if (began) tell_those_ahead();
       return taken ? List(1) : grads;
     }
-    Weak listener;
     std::size_t index;
     torch::autograd::Node& node;
     const torch::autograd::FunctionPostHook* after;
   };
 
-  struct AtOutput final : torch::autograd::FunctionPreHook {
-    explicit AtOutput(Weak to) : listener(std::move(to)) {}
+  struct AtOutput final : PreHook {
+    AtOutput(Weak to, torch::autograd::Node& owner) : PreHook(std::move(to)) {
+      const std::scoped_lock lock(waiting().mutex);
+      waiting().outputs.try_emplace(this, &owner, listener);
+    }
+    AtOutput(const AtOutput&) = delete;
+    AtOutput& operator=(const AtOutput&) = delete;
+    ~AtOutput() override { stop_waiting(); }
+
     List operator()(const List& grads) override {
       if (pass_is_partial()) return grads;
-      tell(listener, [](Listener& to) {
-        if (to.trains()) to.enlist();
-      });
+      stop_waiting();  // or each loss that the user keeps would be looked at in every pass
+      if (tell_of_output(listener)) tell_those_ahead();
       return grads;
     }
-    Weak listener;
+
+    void stop_waiting() const {
+      const std::scoped_lock lock(waiting().mutex);
+      waiting().outputs.erase(this);
+    }
   };
 };
 

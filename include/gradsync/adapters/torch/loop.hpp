@@ -35,9 +35,18 @@ class SyncChoice {
 
 /// A step's tag: what this rank has done with the step before. If one rank has run its optimizer
 /// while another is still adding to the same gradients, their backward passes have slipped apart.
+/// So have they if one has run it on gradients that no step has just produced.
 class Progress {
  public:
   void note_update() noexcept { updated_ = true; }
+  void note_accumulation() noexcept { went_on_ = true; }
+  /// A forward pass before the optimizer's step need not belong to the next batch.
+  void note_forward() noexcept { went_on_ |= optimized_; }
+  /// Optimizers that run one after another count once, since ranks may have different numbers.
+  void note_optimizer_step(bool with_gradients) noexcept {
+    updated_ = optimized_ = true;
+    if (with_gradients && std::exchange(went_on_, false)) ++local_updates_;
+  }
   /// For optimizers that leave no other trace, such as `p.data -= ...`.
   void note_cleared() noexcept { cleared_ = true; }
   [[nodiscard]] bool updated_without_clearing() const noexcept {
@@ -46,20 +55,24 @@ class Progress {
 
   /// After a step with no result, ranks need not agree on whether to run their optimizers.
   [[nodiscard]] std::uint64_t tag() const noexcept {
-    if (!had_result_) return 0;
-    if (updated_) return 1;
-    return cleared_ ? 2 : 0;
+    const std::uint64_t local = 3 * local_updates_;
+    if (!had_result_) return local;
+    if (updated_) return local + 1;
+    return local + (cleared_ ? 2 : 0);
   }
 
   void end_step(bool with_result) noexcept {
+    *this = {};
     had_result_ = with_result;
-    updated_ = cleared_ = false;
   }
 
  private:
   bool had_result_ = false;
   bool updated_ = false;
   bool cleared_ = false;
+  bool optimized_ = false;
+  bool went_on_ = false;  ///< To a batch for which there has been no step.
+  std::uint64_t local_updates_ = 0;
 };
 
 }  // namespace gradsync::detail::autograd

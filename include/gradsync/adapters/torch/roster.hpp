@@ -95,6 +95,10 @@ class Roster {
         entries_, [](const Entry& entry) { return entry.parameter.tensor().requires_grad(); });
   }
 
+  [[nodiscard]] bool any_gradient() const {
+    return std::ranges::any_of(entries_, [](const Entry& entry) { return shown(entry).defined(); });
+  }
+
   /// The tensor in which the user sees the entry's gradient, if there is one.
   static at::Tensor shown(const Entry& entry) {
     if (entry.dense) return entry.dense->shown();

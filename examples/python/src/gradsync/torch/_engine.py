@@ -39,6 +39,7 @@ class Engine:
         self.closed = False
         self.in_forward = False
         self.on_step: Callable[[], None] | None = None
+        self.masters: dict[int, torch.Tensor] = {}  # by the index of their parameter
         self._hook: HookRunner | None = None
 
         named = parameters_of(module)
@@ -137,6 +138,7 @@ class Engine:
         named: Named = [
             (n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)
         ]
+        named += [(f"{self._names[i]}'s master", m, BROADCAST) for i, m in self.masters.items()]
         self.handle.broadcast(named + self._buffers.collect(with_buffers), root)
 
     def rebase_buffers(self) -> None:
@@ -146,8 +148,8 @@ class Engine:
         self.handle.prepare()
         self._structure.check()
 
-    def before_optimizer_step(self) -> None:
-        self.handle.note_optimizer_step()
+    def before_optimizer_step(self, has_closure: bool) -> None:
+        self.handle.note_optimizer_step(has_closure)
         self._structure.check()
 
     def report(self) -> StepReport | None:

@@ -66,20 +66,32 @@ def provide(engine: "Engine") -> None:
         vars(parameter)["grad_added_to_main_grad"] = False
 
 
+def _gradient_of(parameter: nn.Parameter) -> torch.Tensor | None:
+    return getattr(parameter, "main_grad", parameter.grad)  # it may be on the ignore list
+
+
 class MasterWeights:
     """fp32 copies of a module's parameters, for an optimizer that reads `.grad`.
 
-    Make it after wrapping the module with `main_grad=True`, and after loading any checkpoint.
+    Make it on every rank, after wrapping the module with `main_grad=True`. It follows
+    `load_state_dict` and `join()`, but has no copies of the parameters that were frozen.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._pairs: dict[str, tuple[nn.Parameter, nn.Parameter]] = {}
+        self._frozen: dict[str, nn.Parameter] = {}
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
+            if not parameter.requires_grad:
+                self._frozen[name] = parameter
+            else:
                 wide = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32))
                 self._pairs[name] = parameter, nn.Parameter(wide)
         if not any(_owner_of(parameter) for parameter, _ in self._pairs.values()):
             raise UsageError("MasterWeights needs a module that is wrapped with main_grad=True.")
+        self._versions = {name: pair[0]._version for name, pair in self._pairs.items()}
+        for parameter, master in self._pairs.values():
+            if (owner := _owner_of(parameter)) and master.dtype != parameter.dtype:
+                owner[0].masters[owner[1]] = master
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The copies. That of an fp32 parameter shares its memory."""
@@ -91,13 +103,33 @@ class MasterWeights:
     @torch.no_grad()
     def step(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> None:
         """Steps `optimizer` with the main grads, clipped if asked, and updates the module."""
-        for parameter, master in self._pairs.values():
-            own = getattr(parameter, "main_grad", parameter.grad)  # it may be on the ignore list
+        self._check()
+        for name, (parameter, master) in self._pairs.items():
+            if master.dtype != parameter.dtype and parameter._version != self._versions[name]:
+                # A master that still rounds to its parameter may have been restored with it.
+                master.copy_(
+                    torch.where(master.to(parameter.dtype) == parameter, master, parameter)
+                )
+            own = _gradient_of(parameter)
             master.grad = None if own is None else own.to(master.dtype)
         if max_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters(), max_norm)
         optimizer.step()
-        for parameter, master in self._pairs.values():
+        for name, (parameter, master) in self._pairs.items():
             if master.grad is not None:
                 parameter.copy_(master)
             master.grad = None
+            self._versions[name] = parameter._version
+
+    def _check(self) -> None:
+        thawed = [
+            n for n, p in self._frozen.items() if p.requires_grad and _gradient_of(p) is not None
+        ]
+        if thawed:
+            raise UsageError(
+                f"{thawed[0]!r} was frozen when MasterWeights was made, so it would not be "
+                "updated. Make MasterWeights before freezing it, or again now.",
+                parameters=thawed,
+            )
+        for engine in {owner[0] for p, _ in self._pairs.values() if (owner := _owner_of(p))}:
+            engine.before_optimizer_step(has_closure=False)

@@ -229,6 +229,9 @@ class DistributedDataParallel(TorchDDP):
 
     broadcast_buffers = forward_sync_buffers
 
+    def will_sync_module_buffers(self) -> bool:
+        return False  # not in forward, which is what DDP's callers ask about
+
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """Collective. Contributions that miss their bucket are repaired without the hook."""
         if not callable(hook):

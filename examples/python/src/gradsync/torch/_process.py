@@ -35,10 +35,11 @@ def _install_hooks() -> None:
     atexit.register(_close_all)
 
 
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
     for engine in engines():
         if any(id(p) in engine.ids for group in optimizer.param_groups for p in group["params"]):
-            engine.before_optimizer_step()
+            engine.before_optimizer_step(has_closure)
 
 
 def _close_all() -> None:
