@@ -90,7 +90,7 @@ TEST_CASE("the norm and clipping stay on the device until the host asks") {
 TEST_CASE("no kernel of the norm is first loaded behind a collective") {
   once([] {
     CudaDevice device;
-    const Tensor data(40 * 2048, DType::f64);
+    const Tensor data(std::size_t{40} * 2048, DType::f64);
     const Tensor norm(1, DType::f64);
     const std::size_t syncs = sim::counts(0).syncs;
     for (const View view : {data.view, data.view.slice(0, 1)}) {
