@@ -123,7 +123,7 @@ class BackendModel final : public ErasedBackend {
 
 namespace backend {
 
-/// Any backend, chosen at run time. It has every optional member but `all_reduce_among`.
+/// Any backend, chosen at run time. It has every optional member but `all_reduce_among` and `poll`.
 class Any {
  public:
   template <class B>

@@ -24,26 +24,22 @@ using Bounds = std::span<const std::size_t>;
 /// `PeerError` once a peer has aborted, and `TimeoutError` once a peer has called the roll.
 ///
 /// - `all_reduce(views, scale, watch)`: each view becomes `scale` times its sum over the ranks,
-/// with
-///   the same bits on every rank. The views have one floating-point dtype.
+///   with the same bits on every rank. The views have one floating-point dtype.
 /// - `broadcast(view, root, watch)`: copies the root's bytes.
 /// - `combine_bits(words, watch)`: the control channel. It ORs host memory over the ranks, in
-/// place,
-///   and should not wait for queued device work.
+///   place, and should not wait for queued device work.
 /// - `abort(reason)`: tells the peers that this rank is gone. It neither blocks nor throws.
 ///
 /// Optional members:
 /// - `open(watch)`: collective set-up, called first. `rank`, `size` and `device` work before it.
 /// - `Buffer allocate(bytes, watch)`: collective; memory on which collectives are fastest, and
-/// which
-///   stays alive while a failed collective may touch it. If it throws `ResourceError` on some
+///   which stays alive while a failed collective may touch it. If it throws `ResourceError` on some
 ///   ranks, the channel stays usable.
 /// - `poll()`: throws what a wait would, if a peer has aborted or called the roll. It does not
-/// block.
+///   block. Only `SharedMemory` calls it, on a `SubgroupBackend`.
 /// - `std::vector<int> roll_call()`: after a timeout, the ranks that are not waiting too, in 1.5 s.
 /// - `Stream stream()`, `check(watch)`, `drain(watch)`: for a backend that queues. `check` throws
-/// if
-///   queued work has failed, and `drain` also waits for that work, for which a peer's abort may
+///   if queued work has failed, and `drain` also waits for that work, for which a peer's abort may
 ///   show only as a timeout.
 template <class B>
 concept CollectiveBackend = requires(B& backend, std::span<const View> views, View view,
