@@ -2,7 +2,7 @@
 
 A peak is of the ranks' summed proportional set sizes, which count a shared page once, over what
 they were with the bare model. It covers wrapping and four steps. The sizes are read every 5 ms,
-and after each large gradient.
+and after each large gradient, while both ranks hold it.
 """
 
 import argparse
@@ -47,9 +47,17 @@ def measure(name: str, frozen: float, ours: bool) -> float:
     dist.all_gather_object(processes, os.getpid())
     readings = [sum(map(proportional_mib, processes))]
     done = threading.Event()
+    beside = dist.new_group()  # DDP's own collectives are in flight on the default group
 
-    def read(*_: object) -> None:
-        readings.append(sum(map(proportional_mib, processes)))
+    def read() -> None:
+        # A page that a peer maps between two readings would count one and a half times.
+        first, second = ([proportional_mib(p) for p in processes] for _ in range(2))
+        readings.append(sum(map(min, first, second)))
+
+    def read_together(_: torch.Tensor) -> None:
+        dist.barrier(beside)
+        read()
+        dist.barrier(beside)
 
     def keep_reading() -> None:
         while not done.wait(0.005):
@@ -57,7 +65,7 @@ def measure(name: str, frozen: float, ours: bool) -> float:
 
     for parameter in module.layers:
         if parameter.requires_grad and parameter.numel() > 1 << 18:
-            parameter.register_post_accumulate_grad_hook(read)
+            parameter.register_post_accumulate_grad_hook(read_together)
     dist.barrier()
     reader = threading.Thread(target=keep_reading)
     reader.start()

@@ -75,10 +75,15 @@ def main() -> int:
         print(f"{name}: backward takes {bare:.0f} ms unwrapped")
         for label, ms in medians.items():
             print(f"  {label:48} adds {ms - bare:6.1f} ms")
-        ours = max(medians.pop("gradsync") - bare, 0.1)
-        ratio, target = (min(medians.values()) - bare) / ours, TARGETS.get(name)
-        print(f"  the best DDP adds {ratio:.1f} times as much; the target is {target}", flush=True)
-        missed |= target is not None and ratio < target
+        ours = medians.pop("gradsync") - bare
+        theirs, target = min(medians.values()) - bare, TARGETS.get(name)
+        verdict = (
+            f"the best DDP adds {theirs / ours:.1f} times as much"
+            if ours > 0
+            else "what gradsync adds is lost in the noise"
+        )
+        print(f"  {verdict}; the target is {target}", flush=True)
+        missed |= target is not None and theirs < target * ours
     return int(missed)
 
 
