@@ -48,6 +48,7 @@ def measure(name: str, frozen: float, ours: bool) -> float:
     readings = [sum(map(proportional_mib, processes))]
     done = threading.Event()
     beside = dist.new_group()  # DDP's own collectives are in flight on the default group
+    assert isinstance(beside, dist.ProcessGroup)
 
     def read() -> None:
         # A page that a peer maps between two readings would count one and a half times.
