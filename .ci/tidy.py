@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
     """Whether one unit is clean, and the files that are in it."""
     words = shlex.split(unit["command"])
     flags = words[1 : words.index("-o")]
-    command = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit["file"]]
+    command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit["file"]]
+    began = time.monotonic()
     run = subprocess.run(
         [*command, "--", "-xc++", *flags, "-H"], capture_output=True, text=True, check=False
     )
@@ -53,7 +55,8 @@ def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
     for line in run.stderr.splitlines():
         if included := INCLUDED.match(line):
             files.add(Path(included[1]).resolve())
-    print(f"{'ok    ' if run.returncode == 0 else 'FAILED'} {unit['file']}\n{run.stdout}", end="")
+    verdict = "ok    " if run.returncode == 0 else "FAILED"
+    print(f"{verdict} {time.monotonic() - began:3.0f} s  {unit['file']}\n{run.stdout}", end="")
     return run.returncode == 0, files
 
 

@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 source "$root/tests/support/packages.sh"
-install_packages clang-tidy-19 doctest-dev libgloo-dev zlib1g-dev
+install_packages clang-tidy-22 doctest-dev libgloo-dev zlib1g-dev
 need torch mypy setuptools
 python -m pip install --quiet types-setuptools
 cd "$root"
@@ -22,7 +22,7 @@ mypy --config-file examples/python/pyproject.toml --cache-dir "$venv/mypy-cache"
   echo "#include \"$root/examples/libtorch/fashion_mnist.cpp\""
 } >"$scratch/all.cpp"
 torch=$(torch_folder)
-clang-tidy-19 --quiet --config-file=.clang-tidy "$scratch/all.cpp" -- -std=c++20 -Wall -Wextra \
+clang-tidy-22 --quiet --config-file=.clang-tidy "$scratch/all.cpp" -- -std=c++20 -Wall -Wextra \
   -DUSE_C10D_GLOO -DGRADSYNC_WITH_CUDA "-I$root/include" -isystem "$torch/include" \
   -isystem "$torch/include/torch/csrc/api/include" \
   -isystem "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')"

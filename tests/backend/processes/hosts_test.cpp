@@ -37,6 +37,7 @@ TEST_SUITE("two hosts") {
     REQUIRE(detail::host_name().starts_with("gradsync-"));
     Doomed doomed({Kind::mpi, Kind::shared});
     doomed.begin_step();
+    // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
     if (rank_in() == 0) REQUIRE(std::system("ip link set data down") == 0);
     doomed.check_timeouts(rank_in() < 2 ? std::vector{2, 3} : std::vector{0, 1});
   }
