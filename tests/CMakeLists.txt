@@ -11,13 +11,17 @@ add_library(gradsync_doctest_main STATIC support/main.cpp)
 target_link_libraries(gradsync_doctest PUBLIC gradsync_test_headers)
 target_link_libraries(gradsync_doctest_main PUBLIC gradsync_doctest)
 
+add_library(gradsync_numbers STATIC support/numbers.cpp)
+target_compile_options(gradsync_numbers PRIVATE -O2 -fno-sanitize=all)
+target_link_libraries(gradsync_numbers PUBLIC gradsync_test_headers)
+
 # gradsync_test(name SOURCES ... [LIBRARIES ...] [LABELS ...] [OWN_MAIN] [NO_REGISTER])
 # One doctest program. Its sources form one translation unit, so the library compiles once.
 function(gradsync_test name)
   cmake_parse_arguments(ARG "OWN_MAIN;NO_REGISTER" "" "SOURCES;LIBRARIES;LABELS" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} gradsync_doctest)
+  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} gradsync_doctest gradsync_numbers)
   if(NOT ARG_OWN_MAIN)
     target_link_libraries(${name} PRIVATE gradsync_doctest_main)
   endif()

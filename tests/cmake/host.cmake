@@ -5,6 +5,8 @@ gradsync_test(host_tests NO_REGISTER SOURCES
   precision/precision_test.cpp property_test.cpp scale_test.cpp step_test.cpp support/heap.cpp
   unused/policies_test.cpp core/concepts_test.cpp)
 set_source_files_properties(support/heap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# At the preset's -Og, g++ would not vectorise the loops under test.
+target_compile_options(host_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 
 add_test(NAME host COMMAND host_tests --test-suite-exclude=faults,scale)
 add_test(NAME thread_faults COMMAND host_tests --test-suite=faults)

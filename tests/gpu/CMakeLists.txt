@@ -18,7 +18,7 @@ add_subdirectory(${root}/bench/cuda bench)
 add_subdirectory(${root}/examples/slurm slurm)
 add_subdirectory(${root}/examples/train train EXCLUDE_FROM_ALL)
 
-add_library(test_main STATIC ../support/doctest.cpp ../support/main.cpp)
+add_library(test_main STATIC ../support/doctest.cpp ../support/main.cpp ../support/numbers.cpp)
 target_include_directories(test_main PUBLIC ..)
 target_include_directories(test_main SYSTEM PUBLIC ${root}/.gpu-bundle/include)
 target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)

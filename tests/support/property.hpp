@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <gradsync/gradsync.hpp>
@@ -240,22 +239,17 @@ class PropertyRun {
 
   void compare(ParamId id, double divisor) {
     const Parameter& parameter = model_[id];
-    Numbers sum = carried_[id].value_or(Numbers(parameter.count(), DType::f64));
-    std::vector<double> want(parameter.count());
-    std::vector<double> magnitude(parameter.count());
+    ReferenceSum want(parameter.count());
+    if (carried_[id]) want.add(*carried_[id], 1);
     double roundings = 4 + static_cast<double>(passes_.size());
-    for (std::size_t i = 0; i < want.size(); ++i) magnitude[i] = std::abs(want[i] = sum[i]);
     std::size_t most = 0;
     for (const Backward& pass : passes_) {
       most = std::max(most, pass.count(id));
       for (const auto& batch : pass.micro_batches) {
         for (const Backward::Arrival& arrival : batch) {
           if (arrival.id != id) continue;
-          const Numbers part = random_numbers(want.size(), parameter.dtype, arrival.values);
-          for (std::size_t i = 0; i < want.size(); ++i) {
-            want[i] += part[i] * pass.weight / divisor;
-            magnitude[i] += std::abs(part[i]) * pass.weight / divisor;
-          }
+          want.add(random_numbers(parameter.count(), parameter.dtype, arrival.values),
+                   pass.weight / divisor);
         }
       }
     }
@@ -266,17 +260,16 @@ class PropertyRun {
     require(view.count == shard.count, parameter.name, " has a gradient of the wrong size");
     Numbers got(view.count, view.dtype);
     device_.read(got.bytes.data(), view, streams_[0]);
-    for (const double size : magnitude) largest_[id] = std::max(largest_[id], size);
+    largest_[id] = std::max(largest_[id], want.largest_magnitude());
     double relative = roundings * epsilon(view.dtype);
     double absolute = view.dtype == DType::f16 || test_.wire == WireKind::fp16 ? 1e-6 : 0;
     if (test_.wire == WireKind::bf16) relative += 2.1 * epsilon(DType::bf16);
     if (test_.wire == WireKind::fp16) relative += 2.1 * epsilon(DType::f16);
     // Half a code out and half a code back, in this step and from the last one's residual.
     if (test_.wire == WireKind::int8) absolute += 3 * largest_[id] / 127;
-    for (std::size_t i = 0; i < got.count(); ++i) {
-      const std::size_t at = shard.offset + i;
-      const bool close = std::abs(got[i] - want[at]) <= (relative * magnitude[at]) + absolute;
-      if (!close) require(false, parameter.name, "[", at, "] is ", got[i], ", not ", want[at]);
+    if (const auto wrong = want.first_wrong(got, shard.offset, relative, absolute)) {
+      const std::size_t at = shard.offset + *wrong;
+      require(false, parameter.name, "[", at, "] is ", got[*wrong], ", not ", want.values[at]);
     }
     if (!test_.sharded) add_to_digest(got);
     carried_[id] = std::move(got);

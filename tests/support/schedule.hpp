@@ -10,32 +10,11 @@
 #include <utility>
 #include <vector>
 
+#include "support/numbers.hpp"
+
 namespace support {
 
 using namespace gradsync;
-
-/// SplitMix64: cheap to seed, and the same with every standard library.
-class Random {
- public:
-  explicit Random(std::uint64_t seed, std::uint64_t a = 0, std::uint64_t b = 0) : state_(seed) {
-    state_ = next() + a;
-    state_ = next() + b;
-  }
-
-  std::uint64_t next() {
-    std::uint64_t z = state_ += 0x9e3779b97f4a7c15U;
-    z = (z ^ (z >> 30U)) * 0xbf58476d1ce4e5b9U;
-    z = (z ^ (z >> 27U)) * 0x94d049bb133111ebU;
-    return z ^ (z >> 31U);
-  }
-  std::size_t below(std::size_t bound) { return next() % bound; }
-  bool chance(std::size_t percent) { return below(100) < percent; }
-  /// From -1 to 1.
-  double value() { return (static_cast<double>(next() >> 11U) * 0x1p-52) - 1; }
-
- private:
-  std::uint64_t state_;
-};
 
 enum class BucketingKind : std::uint8_t { by_size, by_arrival, groups };
 enum class WireKind : std::uint8_t { plain, bf16, fp16, int8 };
@@ -129,34 +108,6 @@ inline Backward backward_of(const PropertyCase& test, int rank, std::size_t step
     backward.micro_batches.back().resize(once.below(backward.micro_batches.back().size() + 1));
   }
   return backward;
-}
-
-/// Numbers of one dtype, as bytes and as the doubles that those bytes stand for.
-struct Numbers {
-  std::vector<std::byte> bytes;
-  DType dtype = DType::f32;
-
-  Numbers(std::size_t count, DType type) : bytes(count * size_of(type)), dtype(type) {}
-
-  [[nodiscard]] std::size_t count() const { return bytes.size() / size_of(dtype); }
-  [[nodiscard]] View view() { return {bytes.data(), count(), dtype}; }
-
-  [[nodiscard]] double operator[](std::size_t i) const {
-    return detail::visit_floating(dtype, [&]<class T>(T) {
-      return detail::convert<double>(detail::load_at<T>(bytes.data(), i));
-    });
-  }
-  void set(std::size_t i, double value) {
-    detail::visit_floating(
-        dtype, [&]<class T>(T) { detail::store_at(bytes.data(), i, detail::convert<T>(value)); });
-  }
-};
-
-inline Numbers random_numbers(std::size_t count, DType dtype, std::uint64_t seed) {
-  Numbers numbers(count, dtype);
-  Random random(seed);
-  for (std::size_t i = 0; i < count; ++i) numbers.set(i, random.value());
-  return numbers;
 }
 
 }  // namespace support
