@@ -31,25 +31,37 @@ NEED_TORCH = (
 )
 
 
-def unit_of_strays(build: str, units: dict[str, dict[str, str]]) -> dict[str, str]:
-    """One unit for all of them, with the flags of a program on the simulated CUDA runtime."""
-    file = Path(build, "strays.cpp").resolve()
-    file.write_text("".join(f'#include "{ROOT / name}"\n' for name in STRAYS))
-    compiler, flags = units[str(ROOT / "examples/slurm/main.cu")]["command"].split(" ", 1)
+def unit_of_programs(build: str, programs: list[dict[str, str]]) -> dict[str, str]:
+    """One unit for these programs and the strays, so that the library is checked once for all."""
+    file = Path(build, "programs.cpp").resolve()
+    sources = [*(unit["file"] for unit in programs), *(ROOT / name for name in STRAYS)]
+    file.write_text(
+        "".join(
+            f'#define main main_{n}\n#include "{source}"\n#undef main\n'
+            for n, source in enumerate(sources)
+        )
+    )
     pypi = Path(build, "pypi").resolve()  # .ci/run installs the DLPack module's requirements there
     folders = [pypi / "nanobind/include", pypi / "tvm_ffi/include", sysconfig.get_path("include")]
-    headers = [f"-isystem{folder}" for folder in folders]
-    return {"file": str(file), "command": f"{compiler} {shlex.join(headers)} {flags}"}
+    flags = [f"-isystem{folder}" for folder in folders]
+    flags += [flag for unit in programs for flag in flags_of(unit)]
+    return {"file": str(file), "command": shlex.join(["c++", *flags, "-o"])}
+
+
+def flags_of(unit: dict[str, str]) -> list[str]:
+    words = shlex.split(unit["command"])
+    return words[1 : words.index("-o")]
 
 
 def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
     """Whether one unit is clean, and the files that are in it."""
-    words = shlex.split(unit["command"])
-    flags = words[1 : words.index("-o")]
     command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit["file"]]
     began = time.monotonic()
     run = subprocess.run(
-        [*command, "--", "-xc++", *flags, "-H"], capture_output=True, text=True, check=False
+        [*command, "--", "-xc++", *flags_of(unit), "-H"],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     files = {Path(unit["file"]).resolve()}
     for line in run.stderr.splitlines():
@@ -63,8 +75,11 @@ def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
 def main(build: str) -> int:
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     units = {unit["file"]: unit for unit in commands if "nvcc" not in unit["command"].split()[0]}
+    # The trainer stays apart, since its namespace has the name of the others' function.
+    small = re.compile(re.escape(f"{ROOT}/examples/") + "(?!train/)")
+    programs = [units.pop(file) for file in list(units) if small.match(file)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(tidy, [*units.values(), unit_of_strays(build, units)]))
+        results = list(pool.map(tidy, [unit_of_programs(build, programs), *units.values()]))
 
     checked = set().union(*(files for _, files in results))
     listing = ["git", "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu", "*.h"]

@@ -17,6 +17,4 @@ if(GRADSYNC_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${GRADSYNC_SANITIZE};-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=${GRADSYNC_SANITIZE})
-  # The same checks as calls, which compile faster.
-  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=asan-instrumentation-with-call-threshold=0>)
 endif()

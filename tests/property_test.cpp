@@ -43,7 +43,8 @@ TEST_CASE("random schedules at 1 to 8 ranks give the float64 mean, with equal bi
   }
 }
 
-TEST_CASE("every combination of built-in policies is right, repairs included") {
+TEST_CASE("every combination of built-in policies is right, repairs included" *
+          doctest::test_suite("sweep")) {
   int ranks = 0;
   for (PropertyCase test : every_combination()) {
     CAPTURE(test.seed);

@@ -1,7 +1,8 @@
 """Builds the extension against the installed PyTorch.
 
 GRADSYNC_CUDA=0 leaves CUDA out, and GRADSYNC_CUDA=1 insists on it. Otherwise it is built in if
-PyTorch has CUDA, and nvcc of the same major version and NCCL's header are found.
+PyTorch has CUDA, and nvcc of the same major version and NCCL's header are found. One of -O0 to -O3
+in CXXFLAGS replaces -O2.
 """
 
 import os
@@ -31,6 +32,11 @@ def version() -> str:
     return ".".join(re.findall(r"VERSION_(?:MAJOR|MINOR|PATCH) (\d+)$", text, re.MULTILINE))
 
 
+def optimisation() -> str:
+    given = [word for word in os.environ.get("CXXFLAGS", "").split() if re.fullmatch(r"-O\d", word)]
+    return given[-1] if given else "-O2"
+
+
 def find_nccl() -> Path | None:
     """The copy that PyTorch loads comes first."""
     places = [Path(torch.__file__).parent.parent / "nvidia" / "nccl"]
@@ -55,7 +61,7 @@ def extension() -> Extension:
     obstacle = "GRADSYNC_CUDA is 0" if wanted == "0" else why_not_cuda()
     if obstacle and wanted == "1":
         sys.exit(f"GRADSYNC_CUDA is 1, but {obstacle}.")
-    flags = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"]
+    flags = ["-std=c++20", optimisation(), "-g0", "-fvisibility=hidden"]
     headers = [*HEADERS.rglob("*.*"), *(HERE / "csrc").iterdir()]
     depends = [str(path) for path in (*headers, Path(torch.version.__file__))]
     made: Extension
@@ -88,8 +94,8 @@ def extension() -> Extension:
 class Build(cpp_extension.BuildExtension):
     def run(self) -> None:
         stamp = Path(self.get_ext_fullpath("gradsync._C")).with_name("built_against.txt")
-        # What an earlier build has left may be for another PyTorch, or another choice of CUDA.
-        facts = f"{torch.__version__}\n{self.extensions[0].sources}\n"
+        # What an earlier build has left may be for another PyTorch, or other choices.
+        facts = f"{torch.__version__}\n{self.extensions[0].sources}\n{optimisation()}\n"
         self.force = self.force or not stamp.exists() or stamp.read_text() != facts
         super().run()
         stamp.write_text(facts)

@@ -8,14 +8,16 @@ set_source_files_properties(support/heap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSI
 # At the preset's -Og, g++ would not vectorise the loops under test.
 target_compile_options(host_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 
-add_test(NAME host COMMAND host_tests --test-suite-exclude=faults,scale)
+add_test(NAME host COMMAND host_tests --test-suite-exclude=faults,scale,sweep)
 add_test(NAME thread_faults COMMAND host_tests --test-suite=faults)
 set_tests_properties(host PROPERTIES LABELS host TIMEOUT 600)
 set_tests_properties(thread_faults PROPERTIES LABELS "host;faults" TIMEOUT 600)
 
+# Under a sanitizer, thread_faults runs every seventh combination of the policies.
 if(NOT GRADSYNC_SANITIZE)
   add_test(NAME scale COMMAND host_tests --test-suite=scale)
-  set_tests_properties(scale PROPERTIES LABELS host TIMEOUT 600)
+  add_test(NAME policy_sweep COMMAND host_tests --test-suite=sweep)
+  set_tests_properties(scale policy_sweep PROPERTIES LABELS host TIMEOUT 600)
 endif()
 
 foreach(isa portable avx2)

@@ -6,7 +6,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 folder=$1
 
-"$root/examples/dlpack/build.sh" "$folder"
+CXXFLAGS=-O0 "$root/examples/dlpack/build.sh" "$folder"
 "$folder/venv/bin/python" "$root/tests/examples/dlpack_module_test.py"
 
 headers=("$folder"/venv/lib/python*/site-packages/tvm_ffi/include)

@@ -4,11 +4,11 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 venv=${GRADSYNC_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/gradsync/venv}
 [ -x "$venv/bin/python" ] || python3 -m venv "$venv"
-export PATH=$venv/bin:$PATH PYTHONDONTWRITEBYTECODE=1
+export PATH=$venv/bin:$PATH PYTHONPYCACHEPREFIX=$venv/bytecode
 
 # need PACKAGE...: installs those that are missing, and leaves the versions of the others alone.
 need() {
-  python - "$@" <<'PYTHON' || python -m pip install --quiet "$@"
+  python - "$@" <<'PYTHON' || python -m pip install --quiet --no-compile "$@"
 import importlib.util, sys
 sys.exit(any(importlib.util.find_spec(name.replace("-", "_")) is None for name in sys.argv[1:]))
 PYTHON
@@ -20,7 +20,7 @@ install_gradsync() {
   local stamp=$venv/gradsync.sum sum
   sum=$({
     python -c 'from importlib.metadata import version; print(version("torch"))'
-    echo "${GRADSYNC_CUDA:-}"
+    echo "${GRADSYNC_CUDA:-} ${CXXFLAGS:-}"
     cd "$root" && find include examples/python/{csrc,src/gradsync,setup.py,pyproject.toml} \
       -type f -not -name '*.pyc' | sort | xargs sha256sum
   } | sha256sum)
