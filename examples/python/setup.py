@@ -114,6 +114,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
 
 setup(
     version=version(),
+    license="Apache-2.0",
     ext_modules=[extension()],
     cmdclass={"build_ext": Build, "sdist": SourceWithHeaders},
 )

@@ -45,6 +45,15 @@ def test_from_a_wheel_that_was_built_from_the_sdist(tmp_path):
     assert "built against PyTorch 2.10.0" in python("-c", TRAIN, PYTHONPATH=str(site)).stderr
 
 
+def test_with_the_old_setuptools_of_a_new_environment(tmp_path):
+    tools, site = tmp_path / "tools", tmp_path / "site"
+    pip("install", "--target", tools, "setuptools==65.5.0")
+    flags = ("--no-build-isolation", "--no-deps", "--target", site, ROOT / "examples/python")
+    done = python("-m", "pip", "install", *flags, PYTHONPATH=str(tools), CXXFLAGS="-O0")
+    assert done.returncode == 0, done.stderr
+    assert_trains(site)
+
+
 def test_from_a_git_url(tmp_path):
     pip("install", "--target", tmp_path, f"git+file://{ROOT}#subdirectory=examples/python")
     assert_trains(tmp_path)
