@@ -66,6 +66,20 @@ TEST_CASE("a copy that bypasses the cache keeps every byte, and stays within its
   }
 }
 
+#ifdef __x86_64__
+TEST_CASE("each way to copy whole lines is right, whichever this processor prefers") {
+  if (detail::best_isa() == detail::Isa::portable) return;
+  const Numbers source = random_numbers(100, DType::f32, 5);
+  for (const auto copy : {detail::stream_lines, detail::fetch_lines}) {
+    alignas(64) std::array<std::byte, 320> got{};
+    std::array<std::byte, 320> want{};
+    copy(got.data() + 64, source.bytes.data() + 3, 3);
+    std::copy_n(source.bytes.begin() + 3, 192, want.begin() + 64);
+    CHECK(got == want);
+  }
+}
+#endif
+
 TEST_CASE("rows are added in order in a wide type, and rounded once") {
   for (const DType dtype : floating) {
     for (const std::size_t count : {1, 32, 75, 1100}) {

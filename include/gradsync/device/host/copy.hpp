@@ -33,6 +33,21 @@ __attribute__((target("avx2"), noinline)) inline void stream_lines(std::byte* to
                : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
                  "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "memory");
 }
+
+/// The same copy with ordinary stores, which asks early for the lines of both sides.
+__attribute__((noinline)) inline void fetch_lines(std::byte* to, const std::byte* from,
+                                                  std::size_t lines) noexcept {
+  for (; lines > 0; --lines, to += 64, from += 64) {
+    asm("prefetcht0 2048(%0); prefetcht0 2048(%1)" : : "r"(to), "r"(from));
+    std::memcpy(to, from, 64);
+  }
+}
+
+/// On Xeons of the Skylake design, one core's streaming stores are slower than ordinary ones.
+inline bool streams_slowly() noexcept {
+  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+         __builtin_cpu_is("cooperlake");
+}
 #endif
 
 /// `memcpy`, for gradients.
@@ -45,7 +60,7 @@ inline void copy_bytes(void* to, const void* from, std::size_t bytes) noexcept {
     const std::size_t head = (64 - (reinterpret_cast<std::uintptr_t>(to) % 64)) % 64;
     const std::size_t lines = (bytes - head) / 64;
     std::memcpy(target, source, head);
-    stream_lines(target + head, source + head, lines);
+    (streams_slowly() ? fetch_lines : stream_lines)(target + head, source + head, lines);
     done = head + (64 * lines);
   }
 #endif
