@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # build.sh FOLDER [REQUIREMENT...]
 # Makes a Python environment in FOLDER/venv and builds gradsync_dlpack into it. Each REQUIREMENT is
-# installed there too. PYTHON names the interpreter (default: python3), and CXXFLAGS replaces -O2.
+# installed there too. PYTHON names the interpreter (default: python3), and CXXFLAGS follows -O2.
 set -euo pipefail
 
 if (($# == 0)) || [[ $1 == -* ]]; then
@@ -31,6 +31,6 @@ quietly "pip could not install the requirements." \
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 quietly "this needs CMake, a C++20 compiler and Python's headers (on Debian, python3-dev)." \
   cmake -S "$here" -B "$folder/module" -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS= \
-  "-DCMAKE_CXX_FLAGS_RELEASE=${CXXFLAGS:--O2}" \
+  "-DCMAKE_CXX_FLAGS_RELEASE=-O2 ${CXXFLAGS:-}" \
   "-DPython_EXECUTABLE=$python" "-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$packages"
 quietly "the build failed." cmake --build "$folder/module" --parallel 2
