@@ -81,6 +81,11 @@ void reduce(const NcclCall& call, std::span<const char* const> parts, char* to) 
 
 }  // namespace
 
+void Group::count(Counts& counts) const {
+  ++counts.collectives;
+  counts.nccl_calls += calls.size();
+}
+
 void Group::check_addresses() const {
   for (const NcclCall& call : calls) {
     const Range in = input(*this, call);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "sim/mailbox.hpp"
+#include "sim/sim.hpp"
 
 namespace sim {
 
@@ -40,6 +41,8 @@ struct Group {
   int size = 0;
   std::vector<NcclCall> calls;
 
+  /// Adds what the group costs this rank.
+  void count(Counts& counts) const;
   /// Checks in-place offsets, and that no call depends on another, since a group may be reordered.
   void check_addresses() const;
   /// `predecessor` names the collective that this device launched before, on any communicator.

@@ -131,7 +131,7 @@ ncclResult_t flush() {
   const sim::Group group{comm->rank, comm->size, closed.calls};
   group.check_addresses();
   sim::Counts& counts = sim::world().counts[static_cast<std::size_t>(comm->device)];
-  ++counts.collectives;
+  group.count(counts);
   for (const sim::NcclCall& call : group.calls) {
     auto block = comm->registered.upper_bound(call.to);
     if (block == comm->registered.begin()) continue;

@@ -1,9 +1,9 @@
 # Link gradsync_sim in place of gradsync::nccl to build CUDA code with the host compiler.
 include_guard()
 set(sim ${CMAKE_CURRENT_LIST_DIR})
-add_library(gradsync_sim STATIC
-  ${sim}/collectives.cpp ${sim}/graph.cpp ${sim}/memory.cpp ${sim}/nccl.cpp ${sim}/runtime.cpp
-  ${sim}/world.cpp)
+file(GLOB sim_sources CONFIGURE_DEPENDS ${sim}/*.cpp)
+list(FILTER sim_sources EXCLUDE REGEX "_test\\.cpp$")
+add_library(gradsync_sim STATIC ${sim_sources})
 set_target_properties(gradsync_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(gradsync_sim PRIVATE -O1)
 target_include_directories(gradsync_sim PUBLIC ${sim}/include ${sim}/..)

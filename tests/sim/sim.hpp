@@ -46,6 +46,8 @@ struct Counts {
   std::size_t registered = 0;     ///< Calls in those groups on registered memory.
   std::size_t urgent = 0;         ///< Operations that were queued with a high priority.
   std::size_t communicators = 0;  ///< That are alive.
+  std::size_t threads = 0;        ///< That NCCL has started for groups of calls.
+  std::size_t nccl_calls = 0;     ///< In all groups.
 };
 
 /// Runs `body` in a fresh world and returns its faults, leaks included. Outside `run` a fault ends

@@ -6,14 +6,11 @@
 
 #include <cstring>
 
+#include "sim/grid.hpp"
 #include "sim/kernel.hpp"
 
 #define GRADSYNC_SIMULATED 1
 #define __launch_bounds__(...)
-
-// One kernel runs at a time.
-inline uint3 blockIdx;
-inline uint3 threadIdx;
 
 template <class T>
 T __ldca(const T* address) {
@@ -35,8 +32,6 @@ cudaError_t cudaLaunchKernel(void (*entry)(Argument), dim3 grid, dim3 block, voi
   const sim::Inside inside;
   sim::load(reinterpret_cast<const void*>(entry));
   return sim::launch(stream, [=, argument = *static_cast<Argument*>(arguments[0])] {
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-      for (threadIdx.x = 0; threadIdx.x < block.x; ++threadIdx.x) entry(argument);
-    }
+    sim::run_grid(entry, argument, grid.x, block.x);
   });
 }
