@@ -43,8 +43,8 @@ struct QuantizedBlock {
 
 /// The memory and kernels of one device, as backends and wires use them. On the host each call is
 /// complete when it returns, and may come from any thread. On a GPU it is queued on `stream`, and
-/// calls come from one thread at a time. Only `allocate`, `read` and `write` may block or allocate
-/// in a steady step.
+/// calls come from one thread at a time. Only `allocate`, `allocate_async`, `read` and `write` may
+/// block or allocate in a steady step.
 class Device {
  public:
   Device() = default;
@@ -56,6 +56,11 @@ class Device {
 
   /// Uninitialised memory, aligned to 64 bytes. It may outlive the device. Throws `ResourceError`.
   virtual Buffer allocate(std::size_t bytes) = 0;
+
+  /// Like `allocate`, for work that is queued on `stream` from now on, or is ordered after that.
+  /// Neither taking nor dropping it needs to wait for the device, so drop it only when no queued
+  /// work can touch it: pass it to `hold`. It may outlive the device and the stream.
+  virtual Buffer allocate_async(std::size_t bytes, Stream /*stream*/) { return allocate(bytes); }
 
   /// Runs transfers whose targets do not overlap, in as few launches as it can.
   virtual void transfer(std::span<const Transfer> transfers, Stream stream, Gate gate) = 0;

@@ -186,6 +186,64 @@ TEST_CASE("memory of a caching allocator is neither used nor given back while ot
   });
 }
 
+TEST_CASE("stream-ordered memory is taken and dropped with no wait, and may outlive its makers") {
+  on_each_schedule([] {
+    const Tensor sum(Values(50, 0), DType::f32);
+    Buffer last;
+    {
+      const Queue queue;
+      CudaDevice device;
+#ifdef GRADSYNC_SIMULATED
+      const std::size_t syncs = sim::counts(0).syncs;
+#endif
+      for (int i = 0; i < 20; ++i) {
+        Buffer memory = device.allocate_async(200, queue);
+        const View view(memory.get(), 50, DType::f32, Memory::cuda);
+        fill(view, i, queue);
+        device.transfer(Transfer{sum.view, view, 1, true}, queue);
+        Owner owner = std::move(memory);
+        device.hold({&owner, 1}, queue);
+      }
+      CHECK(device.allocate_async(0, queue) != nullptr);
+      last = device.allocate_async(200, queue);
+#ifdef GRADSYNC_SIMULATED
+      CHECK(sim::counts(0).syncs == syncs);
+#endif
+      finish(queue);
+    }
+    CHECK((values_of(sum.view) == Values(50, 190)));
+    const View view(last.get(), 50, DType::f32, Memory::cuda);
+    fill(view, 3);
+    CHECK((values_of(view) == Values(50, 3)));
+  });
+}
+
+TEST_CASE("stream-ordered memory comes from the caller's allocators, and failures are typed") {
+  once([] {
+    const Queue queue;
+    std::vector<std::size_t> plain;
+    std::vector<Stream> ordered;
+    const auto allocator = [&](std::size_t bytes) {
+      plain.push_back(bytes);
+      return Tensor(bytes, DType::u8).memory;
+    };
+    CudaDevice with_one({}, allocator);
+    CHECK(with_one.allocate_async(24, queue) != nullptr);
+    CHECK(plain.back() == 24);
+
+    CudaDevice with_both({}, allocator, [&](std::size_t bytes, Stream stream) {
+      if (bytes > 100) throw std::runtime_error("pool is full");
+      ordered.push_back(stream);
+      return bytes == 99 ? nullptr : Tensor(bytes, DType::u8).memory;
+    });
+    CHECK(with_both.allocate_async(32, queue) != nullptr);
+    CHECK((ordered == std::vector<Stream>{queue}));
+    CHECK(plain.back() != 32);
+    check_throws<ResourceError>("pool is full", [&] { with_both.allocate_async(101, queue); });
+    check_throws<ResourceError>("returned no memory", [&] { with_both.allocate_async(99, queue); });
+  });
+}
+
 TEST_CASE("a device works from a thread on which another one is current, and leaves it so") {
   once([] {
     const int last = device_count() - 1;

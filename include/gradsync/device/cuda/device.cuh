@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "gradsync/core/device.hpp"
+#include "gradsync/device/cuda/async_memory.hpp"
 #include "gradsync/device/cuda/holds.hpp"
 #include "gradsync/device/cuda/measure.cuh"
 #include "gradsync/device/cuda/transfer.cuh"
@@ -22,6 +23,10 @@ namespace gradsync {
 /// Returns device memory of at least that many bytes, aligned to 64, or throws. gradsync waits for
 /// the device after it takes memory and before it drops it, so a caching allocator is safe.
 using CudaAllocator = std::function<Buffer(std::size_t bytes)>;
+
+/// The same for memory that work queued on `stream` from now on may use, as a caching allocator
+/// gives it. gradsync waits for nothing, and drops the memory once its work there has run.
+using CudaStreamAllocator = std::function<Buffer(std::size_t bytes, Stream stream)>;
 
 namespace detail::gpu {
 class Connection;
@@ -34,9 +39,14 @@ class CudaDevice final : public Device {
   using Device::transfer;
 
   /// With no `index`, the calling thread's current device. With no `allocator`, `cudaMalloc`.
+  /// `allocate_async` uses `stream_allocator`, or else `allocator`, or else `cudaMallocAsync`. With
+  /// `allocator`, or on a GPU that has no memory pools, it waits as `allocate` does.
   /// Throws `UsageError` for a device that does not exist, and `BackendError` if CUDA fails.
-  explicit CudaDevice(std::optional<int> index = {}, CudaAllocator allocator = {})
-      : index_(existing(index)), allocator_(std::move(allocator)) {
+  explicit CudaDevice(std::optional<int> index = {}, CudaAllocator allocator = {},
+                      CudaStreamAllocator stream_allocator = {})
+      : index_(existing(index)),
+        allocator_(std::move(allocator)),
+        stream_allocator_(std::move(stream_allocator)) {
     using namespace detail::gpu;
     const OnDevice on(index_);
     preload<TransferBody<DefaultTiling, small_table>, TransferBody<DefaultTiling, large_table>,
@@ -44,6 +54,7 @@ class CudaDevice final : public Device {
     ordering_ = make_event();
     measured_ = make_event();
     holds_.emplace();
+    if (!allocator_ && !stream_allocator_) pool_.emplace(index_);
     measuring_.emplace();
     scratch_ = allocate(measuring_->bytes());
     measuring_->preload_fold(scratch_.get());
@@ -63,11 +74,29 @@ class CudaDevice final : public Device {
     const OnDevice on(index_);
     const BesideCapture beside;
     bytes = std::max<std::size_t>(bytes, 1);
-    if (allocator_) return adopt(callers_memory(bytes));
+    if (allocator_) {
+      Buffer memory = callers_memory(allocator_, bytes);
+      // Its last user may still be at work on it, on a stream that we do not know.
+      check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+      return adopt(std::move(memory));
+    }
     void* data = nullptr;
     check(cudaMalloc(&data, bytes),
           detail::cat("allocating ", bytes, " bytes on GPU ", index_).c_str());
     return adopt({data, [](void* block) { (void)cudaFree(block); }});
+  }
+
+  Buffer allocate_async(std::size_t bytes, Stream stream) override {
+    refuse_in_capture("allocate memory. Run the same step once before capturing it");
+    const detail::gpu::OnDevice on(index_);
+    bytes = std::max<std::size_t>(bytes, 1);
+    holds_->release_finished();  // so that their memory can serve this request
+    if (stream_allocator_) {
+      const detail::gpu::BesideCapture beside;
+      return callers_memory(stream_allocator_, bytes, stream);
+    }
+    Buffer memory = pool_ ? pool_->allocate(bytes, stream) : nullptr;
+    return memory ? memory : allocate(bytes);
   }
 
   void transfer(std::span<const Transfer> transfers, Stream stream, Gate gate) override {
@@ -174,10 +203,11 @@ class CudaDevice final : public Device {
     return chosen;
   }
 
-  Buffer callers_memory(std::size_t bytes) {
+  template <class Allocator, class... Rest>
+  static Buffer callers_memory(const Allocator& allocator, std::size_t bytes, Rest... rest) {
     Buffer memory;
     try {
-      memory = allocator_(bytes);
+      memory = allocator(bytes, rest...);
     } catch (const std::exception& error) {
       throw ResourceError(
           detail::cat("the allocator failed for ", bytes, " bytes: ", error.what()));
@@ -186,8 +216,6 @@ class CudaDevice final : public Device {
       throw ResourceError(
           detail::cat("the allocator returned no memory aligned to 64 for ", bytes, " bytes."));
     }
-    // Its last user may still be at work on it, on a stream that we do not know.
-    detail::gpu::check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
     return memory;
   }
 
@@ -242,6 +270,8 @@ class CudaDevice final : public Device {
 
   int index_;
   CudaAllocator allocator_;
+  CudaStreamAllocator stream_allocator_;
+  std::optional<detail::gpu::AsyncMemory> pool_;
   bool capturing_ = false;
   bool scratch_used_ = false;
   detail::gpu::Owned<cudaEvent_t> ordering_;
