@@ -45,6 +45,21 @@ Range output(const Group& group, const NcclCall& call) {
   return {reinterpret_cast<std::uintptr_t>(call.to), units * unit(call)};
 }
 
+// What one rank sends on a ring. A reduction ends at its root, and a broadcast at the rank before
+// its root. NCCL may choose another algorithm, so this is a model.
+std::size_t bytes_sent(const Group& group, const NcclCall& call) {
+  const auto ranks = static_cast<std::size_t>(group.size);
+  switch (call.kind) {
+    case Kind::all_reduce: return 2 * (ranks - 1) * unit(call) / ranks;
+    case Kind::reduce_scatter:
+    case Kind::all_gather: return (ranks - 1) * unit(call);
+    case Kind::broadcast: return (group.rank + 1) % group.size == call.peer ? 0 : unit(call);
+    case Kind::reduce:
+    case Kind::send: return group.rank == call.peer ? 0 : unit(call);
+    default: return 0;
+  }
+}
+
 std::string shape(const NcclCall& call) {
   return " count " + std::to_string(call.count) + " type " + std::to_string(call.type);
 }
@@ -84,6 +99,7 @@ void reduce(const NcclCall& call, std::span<const char* const> parts, char* to) 
 void Group::count(Counts& counts) const {
   ++counts.collectives;
   counts.nccl_calls += calls.size();
+  for (const NcclCall& call : calls) counts.bytes_sent += bytes_sent(*this, call);
 }
 
 void Group::check_addresses() const {
@@ -117,7 +133,12 @@ Letter Group::send(const std::string& predecessor) const {
                          " op " + std::to_string(call.op) + " root " + std::to_string(call.peer) +
                          ")";
     }
-    if (const std::size_t bytes = input(*this, call).bytes; bytes > 0) {
+    const std::size_t bytes = input(*this, call).bytes;
+    if (bytes == 0) continue;
+    if (sizes_only()) {
+      note(call.from, bytes, false);
+      letter[label] = "";
+    } else {
       letter[label].assign(static_cast<char*>(touch(call.from, bytes, size_of(call.type), false)),
                            bytes);
     }
@@ -142,16 +163,22 @@ void Group::receive(std::span<const std::shared_ptr<const Letter>> letters) cons
     const NcclCall& call = calls[i];
     const std::size_t bytes = output(*this, call).bytes;
     if (bytes == 0) continue;
-    auto* to = static_cast<char*>(touch(call.to, bytes, size_of(call.type), true));
+    char* to = nullptr;
+    if (sizes_only()) {
+      note(call.to, bytes, true);
+    } else {
+      to = static_cast<char*>(touch(call.to, bytes, size_of(call.type), true));
+    }
     if (call.kind == Kind::receive || call.kind == Kind::broadcast) {
       const Letter& letter = *letters[static_cast<std::size_t>(call.peer)];
       const auto part = letter.find(call.kind == Kind::receive ? to_me + shape(call).substr(1)
                                                                : std::to_string(i));
       if (part == letter.end()) return fault("ranks disagree: a receive has no matching send");
-      part->second.copy(to, bytes);
+      if (to != nullptr) part->second.copy(to, bytes);
       unclaimed -= call.kind == Kind::receive ? 1 : 0;
       continue;
     }
+    if (to == nullptr) continue;
     const std::size_t offset =
         call.kind == Kind::reduce_scatter ? static_cast<std::size_t>(rank) * bytes : 0;
     std::vector<const char*> parts;
@@ -169,7 +196,7 @@ void Group::receive(std::span<const std::shared_ptr<const Letter>> letters) cons
 void Group::leave_rubbish() const {
   for (const NcclCall& call : calls) {
     const std::size_t bytes = output(*this, call).bytes;
-    if (bytes > 0) std::memset(touch(call.to, bytes, 1, true), 0xff, bytes);
+    if (bytes > 0 && !sizes_only()) std::memset(touch(call.to, bytes, 1, true), 0xff, bytes);
   }
 }
 

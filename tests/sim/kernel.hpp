@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <string>
 
 namespace sim {
 
@@ -18,6 +19,16 @@ cudaError_t launch(cudaStream_t stream, std::function<void()> kernel);
 /// Within queued work: checks and notes an access to device memory, and returns where those bytes
 /// are kept. Device addresses point nowhere, so any other access to them crashes.
 void* touch(const void* address, std::size_t bytes, std::size_t alignment, bool write);
+
+/// Within queued work: checks and notes an access whose data is not needed.
+void note(const void* address, std::size_t bytes, bool write);
+
+/// Within queued work: whether `Config::sizes_only` is set. `touch` then returns zeros, and
+/// discards what is written to them.
+bool sizes_only();
+
+/// Records a fault.
+void fault(const std::string& message);
 
 /// Marks the simulator's own work, so that a test can leave it out when it counts allocations.
 struct Inside {

@@ -3,19 +3,22 @@
 #include <iterator>
 #include <tuple>
 
+#include "sim/world.hpp"
+
 namespace sim {
 
 void* Memory::allocate(std::size_t bytes, int device) {
   const std::uintptr_t begin = next_;
   next_ += ((bytes / 256) + 2) * 256;  // never reused, and with a gap that shows overruns
-  blocks_[begin] = {begin, device, std::vector<std::byte>(bytes, std::byte{0xff}), {}};
+  blocks_[begin] = {
+      begin, bytes, device, std::vector(sizes_only() ? 0 : bytes, std::byte{0xff}), {}};
   return reinterpret_cast<void*>(begin);  // NOLINT(performance-no-int-to-ptr)
 }
 
 void Memory::free(const void* address) {
   const auto found = blocks_.find(reinterpret_cast<std::uintptr_t>(address));
   if (found == blocks_.end()) return fault("memory is freed twice, or was never allocated");
-  if (actor_ != nullptr) judge({found->first, found->first + found->second.bytes.size(), true});
+  if (actor_ != nullptr) judge({found->first, found->first + found->second.size, true});
   recent_ = {};
   blocks_.erase(found);
 }
@@ -27,7 +30,7 @@ bool Memory::holds(const void* address) const {
 
 Memory::Block* Memory::find(std::uintptr_t address) {
   const auto has = [address](const Block* block) {
-    return block != nullptr && address - block->begin < block->bytes.size();
+    return block != nullptr && address - block->begin < block->size;
   };
   if (has(recent_[0])) return recent_[0];
   if (has(recent_[1])) return recent_[1];
@@ -39,9 +42,24 @@ Memory::Block* Memory::find(std::uintptr_t address) {
 
 void* Memory::touch(const void* address, std::size_t bytes, std::size_t alignment, bool write) {
   const auto begin = reinterpret_cast<std::uintptr_t>(address);
+  Block* block = record(begin, bytes, alignment, write);
+  if (block == nullptr) {
+    nowhere_.assign(bytes, std::byte{0xff});
+    return nowhere_.data();
+  }
+  if (block->bytes.empty()) return zeros_.emplace_back(bytes).data();
+  return block->bytes.data() + (begin - block->begin);
+}
+
+void Memory::note(const void* address, std::size_t bytes, bool write) {
+  if (bytes > 0) record(reinterpret_cast<std::uintptr_t>(address), bytes, 1, write);
+}
+
+Memory::Block* Memory::record(std::uintptr_t begin, std::size_t bytes, std::size_t alignment,
+                              bool write) {
   Block* block = find(begin);
   const char* wrong = nullptr;
-  if (block == nullptr || begin + bytes > block->begin + block->bytes.size()) {
+  if (block == nullptr || begin + bytes > block->begin + block->size) {
     wrong = " touches memory that is freed, out of bounds or the host's";
   } else if (block->device != actor_->device) {
     wrong = " touches another device's memory";
@@ -50,8 +68,7 @@ void* Memory::touch(const void* address, std::size_t bytes, std::size_t alignmen
   }
   if (wrong != nullptr) {
     fault(actor_->name + std::string(wrong));
-    nowhere_.assign(bytes, std::byte{0xff});
-    return nowhere_.data();
+    return nullptr;
   }
   // Neighbouring threads extend the same few ranges.
   const auto last =
@@ -64,7 +81,7 @@ void* Memory::touch(const void* address, std::size_t bytes, std::size_t alignmen
   } else {
     touched_.push_back({begin, begin + bytes, write});
   }
-  return block->bytes.data() + (begin - block->begin);
+  return block;
 }
 
 void Memory::end() {
@@ -79,7 +96,10 @@ void Memory::end() {
       merged.end = std::max(merged.end, touched_[i].end);
     }
     judge(merged);
+    Counts& counts = world().counts[static_cast<std::size_t>(actor_->device)];
+    (merged.write ? counts.bytes_written : counts.bytes_read) += merged.end - merged.begin;
   }
+  zeros_.clear();
   touched_.clear();
   actor_ = nullptr;
 }

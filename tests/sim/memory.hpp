@@ -10,10 +10,9 @@
 #include <string>
 #include <vector>
 
-namespace sim {
+#include "sim/kernel.hpp"
 
-/// Records a fault.
-void fault(const std::string& message);
+namespace sim {
 
 /// A vector clock: how many operations of each stream are known to come earlier.
 struct Clock {
@@ -52,6 +51,7 @@ class Memory {
   /// The accesses of one operation lie between `begin` and `end`, which judges them.
   void begin(const Actor& actor) { actor_ = &actor; }
   void* touch(const void* address, std::size_t bytes, std::size_t alignment, bool write);
+  void note(const void* address, std::size_t bytes, bool write);
   void end();
 
  private:
@@ -65,12 +65,15 @@ class Memory {
   };
   struct Block {
     std::uintptr_t begin = 0;
+    std::size_t size = 0;
     int device = 0;
-    std::vector<std::byte> bytes;
+    std::vector<std::byte> bytes;  ///< Empty if only sizes are simulated.
     std::vector<Access> history;
   };
 
   Block* find(std::uintptr_t address);
+  /// Notes an access and returns its block, or null after a fault.
+  Block* record(std::uintptr_t begin, std::size_t bytes, std::size_t alignment, bool write);
   void judge(const Access& access);
 
   std::map<std::uintptr_t, Block> blocks_;
@@ -81,6 +84,7 @@ class Memory {
   std::vector<Access> touched_;
   std::array<Block*, 2> recent_{};
   std::vector<std::byte> nowhere_;
+  std::vector<std::vector<std::byte>> zeros_;  ///< What `touch` has lent to this operation.
 };
 
 }  // namespace sim

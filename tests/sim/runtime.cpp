@@ -94,7 +94,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   const Call call;
   if (call->forbidden_by_capture("cudaMalloc")) return cudaErrorStreamCaptureUnsupported;
-  if (bytes > std::size_t{1} << 30U) return last_error = cudaErrorMemoryAllocation;
+  if (bytes > std::size_t{1} << 30U && !sim::sizes_only()) {
+    return last_error = cudaErrorMemoryAllocation;
+  }
   ++own_counts().allocations;
   *address = call->memory.allocate(bytes, sim::current_device);
   return cudaSuccess;
@@ -146,8 +148,10 @@ cudaError_t cudaFreeHost(void* address) {
 cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
   const Call call;
   if (bytes == 0) return cudaSuccess;
-  return queue_once(stream, "a memset",
-                    [=] { std::memset(sim::touch(address, bytes, 1, true), value, bytes); });
+  return queue_once(stream, "a memset", [=] {
+    if (sim::sizes_only()) return sim::note(address, bytes, true);
+    std::memset(sim::touch(address, bytes, 1, true), value, bytes);
+  });
 }
 
 // Pageable memory is read at the call, and a copy into it blocks. Pinned memory is not and does
@@ -159,10 +163,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   const bool to_device = call->memory.holds(to);
   const bool from_device = call->memory.holds(from);
   std::string staged;
-  if (!from_device && !call->pinned.contains(from)) {
+  const bool moves_nothing = to_device && sim::sizes_only();
+  if (!moves_nothing && !from_device && !call->pinned.contains(from)) {
     staged.assign(static_cast<const char*>(from), bytes);
   }
   const cudaError_t status = queue_once(stream, "a memcpy", [=, staged = std::move(staged)] {
+    if (moves_nothing) {
+      if (from_device) sim::note(from, bytes, false);
+      return sim::note(to, bytes, true);
+    }
     const void* source = staged.empty() ? from : staged.data();
     if (from_device) source = sim::touch(from, bytes, 1, false);
     std::memmove(to_device ? sim::touch(to, bytes, 1, true) : to, source, bytes);

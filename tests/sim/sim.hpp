@@ -35,6 +35,10 @@ struct Config {
   std::function<bool(cudaStream_t first, cudaStream_t then)> drop_wait{};
   /// `cudaEventQuery` says that every event has happened.
   bool drop_queries = false;
+  /// Device memory has addresses and no contents, so any amount can be allocated. Work is counted,
+  /// ordered and checked as usual, but moves no data, and the host reads zeros. The step record
+  /// therefore needs a host backend. A kernel that `footprint.hpp` does not describe is a fault.
+  bool sizes_only = false;
 };
 
 /// What has been asked of one device.
@@ -48,6 +52,11 @@ struct Counts {
   std::size_t communicators = 0;  ///< That are alive.
   std::size_t threads = 0;        ///< That NCCL has started for groups of calls.
   std::size_t nccl_calls = 0;     ///< In all groups.
+  /// Device memory that kernels, copies and NCCL's inputs and outputs cover, each byte once for
+  /// each operation. These two are counted when the work runs, and all others when it is queued.
+  std::size_t bytes_read = 0;
+  std::size_t bytes_written = 0;
+  std::size_t bytes_sent = 0;  ///< To other ranks, if NCCL uses rings. See `collectives.cpp`.
 };
 
 /// Runs `body` in a fresh world and returns its faults, leaks included. Outside `run` a fault ends

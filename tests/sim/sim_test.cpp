@@ -116,5 +116,86 @@ TEST_CASE("the simulated NCCL rounds after every hop") {
   });
 }
 
+// Runs each kind of work once, and returns what device 0 has counted.
+sim::Counts counts_of_mixed_work(bool sizes_only) {
+  simulate({.sizes_only = sizes_only}, [] {
+    CudaDevice device;
+    const Tensor wide(Values(9000, 1), DType::f32);
+    const Tensor narrow(Values(9000, 1), DType::bf16);
+    const Tensor norm(1, DType::f64);
+    auto* squared_norm = static_cast<double*>(norm.view.data);
+    std::vector<Transfer> transfers{{wide.view.slice(1, 5000), narrow.view.slice(1, 5000), 0.5}};
+    std::vector<View> views;
+    for (std::size_t at = 6000; at < 8000; at += 10) {
+      transfers.push_back({wide.view.slice(at, 3), narrow.view.slice(at, 3), 1, true});
+      transfers.push_back(zeroing(wide.view.slice(at + 4, 2)));
+      views.push_back(narrow.view.slice(at, 7));
+    }
+    device.transfer(transfers, {});
+    device.sum_rows(narrow.view.slice(0, 101), narrow.view.slice(200, 303), 0.5, {});
+    for (const double scale : {1.0, 2.0}) device.measure(views, scale, squared_norm, {});
+    device.transfer({transfers.data(), 1}, {}, Gate{squared_norm});
+    ok(cudaMemsetAsync(wide.view.data, 0, 11, nullptr));
+    ok(cudaMemcpyAsync(wide.view.data, narrow.view.data, 13, cudaMemcpyDeviceToDevice, nullptr));
+    (void)values_of(wide.view);
+    with_bare_nccl(3, [](int rank, ncclComm_t comm, float* data) {
+      ncclAllReduce(data, data, 6, ncclFloat32, ncclSum, comm, nullptr);
+      ncclReduceScatter(data, data + 32, 5, ncclFloat32, ncclSum, comm, nullptr);
+      ncclAllGather(data, data + 32, 7, ncclFloat32, comm, nullptr);
+      for (const int root : {0, 1, 2}) {
+        ncclBroadcast(data, data, 11, ncclFloat32, root, comm, nullptr);
+        ncclReduce(data, data, 13, ncclFloat32, ncclSum, root, comm, nullptr);
+      }
+      ncclGroupStart();
+      ncclSend(data, 17, ncclFloat32, (rank + 1) % 3, comm, nullptr);
+      ncclRecv(data + 32, 17, ncclFloat32, (rank + 2) % 3, comm, nullptr);
+      ncclGroupEnd();
+    });
+  });
+  return sim::counts(0);
+}
+
+TEST_CASE("with sizes only, the simulator counts the bytes that running the work touches") {
+  const sim::Counts run = counts_of_mixed_work(false);
+  const sim::Counts described = counts_of_mixed_work(true);
+  CHECK(run.bytes_read > 9000 * 4);
+  CHECK(described.bytes_read == run.bytes_read);
+  CHECK(described.bytes_written == run.bytes_written);
+  CHECK(described.kernels == run.kernels);
+  CHECK(described.bytes_sent == run.bytes_sent);
+  CHECK(run.bytes_sent == 4 * (8 + (2 * 5) + (2 * 7) + (2 * 11) + (2 * 13) + 17));
+}
+
+TEST_CASE("with sizes only, any size fits, and races and kernels with no footprint are faults") {
+  constexpr std::size_t count = std::size_t{1} << 36U;
+  simulate({.sizes_only = true}, [] {
+    CudaDevice device;
+    const Tensor from(count, DType::bf16);
+    const Tensor to(count, DType::f32);
+    const sim::Counts before = sim::counts(0);
+    device.transfer(Transfer{to.view, from.view}, {});
+    finish();
+    CHECK(sim::counts(0).bytes_read - before.bytes_read == 2 * count);
+    CHECK(sim::counts(0).bytes_written - before.bytes_written == 4 * count);
+  });
+  const auto first_fault = [](const std::function<void()>& body) {
+    const auto faults = sim::run({.sizes_only = true}, body);
+    return faults.empty() ? "no fault" : faults[0];
+  };
+  CHECK(first_fault([] {
+          CudaDevice device;
+          const Tensor data(count, DType::f32);
+          for (const Queue& queue : std::array<Queue, 2>()) {
+            device.transfer(zeroing(data.view), queue);
+          }
+        }).starts_with("race"));
+  CHECK(first_fault([] {
+          void (*unknown)(int) = [](int /*argument*/) {};
+          int argument = 0;
+          void* arguments = &argument;
+          ok(cudaLaunchKernel(unknown, dim3(1), dim3(1), &arguments, 0, nullptr));
+        }).starts_with("a kernel has no footprint"));
+}
+
 }  // namespace
 }  // namespace gpu

@@ -213,4 +213,10 @@ void* touch(const void* address, std::size_t bytes, std::size_t alignment, bool 
   return world().memory.touch(address, bytes, alignment, write);
 }
 
+void note(const void* address, std::size_t bytes, bool write) {
+  world().memory.note(address, bytes, write);
+}
+
+bool sizes_only() { return world().config.sizes_only; }
+
 }  // namespace sim

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "sim/footprint.hpp"
 #include "sim/grid.hpp"
 #include "sim/kernel.hpp"
 
@@ -32,6 +33,7 @@ cudaError_t cudaLaunchKernel(void (*entry)(Argument), dim3 grid, dim3 block, voi
   const sim::Inside inside;
   sim::load(reinterpret_cast<const void*>(entry));
   return sim::launch(stream, [=, argument = *static_cast<Argument*>(arguments[0])] {
+    if (sim::sizes_only()) return sim::note_footprint(argument);
     sim::run_grid(entry, argument, grid.x, block.x);
   });
 }
