@@ -23,11 +23,11 @@ class Handle {
          setup.attr("members").cast<std::vector<std::tuple<std::string, at::Tensor, bool>>>()) {
       members.push_back({std::move(name), std::move(tensor), sparse});
     }
-    const auto device = setup.attr("device").cast<at::Device>();
-    Settings settings = settings_of(setup, python_);
+    const Gpu gpu(setup.attr("gpu"), setup.attr("device").cast<at::Device>());
+    Settings settings = settings_of(setup, gpu, python_);
     backend::Any host = host_backend(setup.attr("group"), python_);
     attachment_ = python_->released([&] {
-      return Attachment::create(members, backend_for(device, std::move(host)), std::move(settings));
+      return Attachment::create(members, gpu.backend_over(std::move(host)), std::move(settings));
     });
   }
   Handle(const Handle&) = delete;
@@ -103,6 +103,7 @@ auto method(Result (Attachment::*member)(Arguments...)) {
 void bind(py::module_& module) {
 #ifdef GRADSYNC_WITH_CUDA
   module.attr("with_cuda") = true;
+  module.attr("nccl_backend") = reinterpret_cast<std::uintptr_t>(&gradsync_nccl_backend);
 #else
   module.attr("with_cuda") = false;
 #endif

@@ -6,12 +6,13 @@
 
 namespace gradsync::python {
 
-backend::Any nccl_over(backend::Any host, int device,
-                       std::function<Buffer(std::size_t)> allocator) {
+void gradsync_nccl_backend(backend::Any& backend, const GpuSettings& settings) {
   NcclOptions options;
-  options.device = device;
-  options.allocator = std::move(allocator);
-  return backend::Nccl(std::move(host), std::move(options));
+  options.device = settings.device;
+  options.stream = settings.stream;
+  options.allocator = settings.allocator;
+  options.register_buffers = settings.register_buffers;
+  backend = backend::Nccl(std::move(backend), std::move(options));
 }
 
 }  // namespace gradsync::python

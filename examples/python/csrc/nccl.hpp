@@ -1,13 +1,29 @@
 #pragma once
 
+// The seam between the extension and its GPU backend, which is apart so that only it needs nvcc.
+
 #include <cstddef>
 #include <functional>
+#include <map>
+#include <string>
 
 #include "gradsync/backend/any.hpp"
 
 namespace gradsync::python {
 
-/// NCCL on a GPU, with `host` as its control channel. It is apart so that only it needs nvcc.
-backend::Any nccl_over(backend::Any host, int device, std::function<Buffer(std::size_t)> allocator);
+struct GpuSettings {
+  int device = 0;
+  Stream stream{};
+  /// PyTorch's caching allocator, which takes memory for its current stream.
+  std::function<Buffer(std::size_t)> allocator{};
+  /// Fields of the process group's `ncclConfig_t`, by PyTorch's names for them.
+  std::map<std::string, int> config{};
+  std::string network{};
+  bool register_buffers = false;
+};
+
+/// Replaces a host backend with NCCL, which keeps it as its control channel.
+extern "C" [[gnu::visibility("default")]] void gradsync_nccl_backend(backend::Any& backend,
+                                                                     const GpuSettings& settings);
 
 }  // namespace gradsync::python

@@ -2,11 +2,13 @@
 
 // The policies that only DDP's interface needs.
 
+#include <c10/core/StreamGuard.h>
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -60,6 +62,7 @@ struct HookWire {
   std::shared_ptr<Interpreter> python;
   Shared run;
   std::shared_ptr<LastBucket> last;
+  std::optional<c10::Stream> stream;  ///< The exchange's.
 
   static constexpr WireTraits traits() noexcept {
     return {.name = "a communication hook", .alignment = 1};
@@ -74,6 +77,7 @@ struct HookWire {
     // A hook divides by the number of ranks itself.
     const double scale = exchange.local_scale() * exchange.common_scale() * shape.ranks();
     last->highest_sent = std::max(last->highest_sent, exchange.index());
+    const c10::OptionalStreamGuard on_stream(stream);
     python->call([&] {
       const py::call_guard<py::gil_scoped_release> released;
       const py::cpp_function gather(
@@ -81,8 +85,7 @@ struct HookWire {
       const py::cpp_function scatter(
           [&](const at::Tensor& flat) { exchange.scatter(view_of(flat)); }, released);
       (*run)(exchange.index(), exchange.index() == last->index, ids, shape.count,
-             detail::autograd::scalar_type(shape.dtype),
-             reinterpret_cast<std::uintptr_t>(exchange.stream().as<void*>()), gather, scatter,
+             detail::autograd::scalar_type(shape.dtype), gather, scatter,
              py::cpp_function([&] { return python->gave_up(); }));
     });
   }

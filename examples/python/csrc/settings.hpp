@@ -13,12 +13,12 @@
 #include <utility>
 #include <vector>
 
+#include "gpu.hpp"
 #include "gradsync/adapters/torch/attachment.hpp"
 #include "gradsync/backend/c10d.hpp"
 #include "gradsync/backend/shared_memory.hpp"
 #include "gradsync/precision/int8_wire.hpp"
 #include "gradsync/precision/narrow_wire.hpp"
-#include "nccl.hpp"
 #include "policies.hpp"
 
 namespace gradsync::python {
@@ -56,30 +56,14 @@ inline backend::Any host_backend(const py::object& group,
   return backend::SharedMemory(std::move(gloo), {group.attr("host").cast<std::string>()});
 }
 
-/// It may call the device, so the GIL is not needed.
-inline backend::Any backend_for(at::Device device, backend::Any host) {
-  if (!device.is_cuda()) return host;
-#ifdef GRADSYNC_WITH_CUDA
-  return nccl_over(std::move(host), device.index(), [device](std::size_t bytes) {
-    const auto tensor = std::make_shared<at::Tensor>(
-        at::empty({static_cast<std::int64_t>(bytes)}, at::TensorOptions(at::kByte).device(device)));
-    return Buffer(tensor, tensor->data_ptr());
-  });
-#else
-  throw UsageError(
-      "the parameters are on a GPU, but gradsync was built without CUDA. Install it again with "
-      "nvcc on the PATH and GRADSYNC_CUDA=1.");
-#endif
-}
-
-inline void choose_policies(Settings& settings, const py::object& setup,
+inline void choose_policies(Settings& settings, const py::object& setup, const Gpu& gpu,
                             const std::shared_ptr<Interpreter>& python) {
   const auto caps = setup.attr("caps").cast<std::vector<std::size_t>>();
   const auto wire = setup.attr("wire").cast<std::string>();
   if (const py::object hook = setup.attr("hook"); !hook.is_none()) {
     const auto last = std::make_shared<LastBucket>();
     settings.bucketing = WholeTensors{caps, last};
-    settings.wire = HookWire{python, share(hook), last};
+    settings.wire = HookWire{python, share(hook), last, gpu.stream()};
     settings.end_step = [last, then = std::move(settings.end_step)](bool is_root) {
       last->end_step();
       return then(is_root);
@@ -97,7 +81,8 @@ inline void choose_policies(Settings& settings, const py::object& setup,
   if (wire == "int8") settings.wire = wire::Int8{};
 }
 
-inline Settings settings_of(const py::object& setup, const std::shared_ptr<Interpreter>& python) {
+inline Settings settings_of(const py::object& setup, const Gpu& gpu,
+                            const std::shared_ptr<Interpreter>& python) {
   Settings settings;
   if (setup.attr("weighted").cast<bool>()) settings.options.reduction = Reduction::weighted_mean;
   settings.options.wait.deadline = Seconds(setup.attr("deadline").cast<double>());
@@ -119,7 +104,7 @@ inline Settings settings_of(const py::object& setup, const std::shared_ptr<Inter
       return buffers.is_none() ? std::nullopt : std::optional(named_tensors(buffers));
     });
   };
-  choose_policies(settings, setup, python);
+  choose_policies(settings, setup, gpu, python);
   return settings;
 }
 

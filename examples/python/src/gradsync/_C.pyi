@@ -6,6 +6,7 @@ from torch import Tensor
 from gradsync.torch._setup import Setup
 
 with_cuda: bool
+nccl_backend: int  # only with CUDA
 
 def in_backward() -> bool: ...
 

@@ -302,7 +302,7 @@ class Attachment final : public Listener {
       if (dropped) roster_.discard();
       stage_ = dropped ? Stage::to_abandon : Stage::to_finish;
       // A GPU's communicators need one order on all ranks, including those that call `take_part`.
-      const bool takes_turns = settings_.shares_its_channel || pass_.device.is_cuda();
+      const bool takes_turns = settings_.shares_its_channel || is_gpu(pass_.device);
       if (!takes_turns || error) start();
     } else if (dropped) {
       roster_.suspect();
@@ -334,7 +334,7 @@ class Attachment final : public Listener {
 
   void complete_pass(bool threw, bool alone) override {
     // A GPU's step goes on only while its caller waits, and later calls may come in any order.
-    const bool waits = !threw || settings_.shares_its_channel || (pass_.device.is_cuda() && !alone);
+    const bool waits = !threw || settings_.shares_its_channel || (is_gpu(pass_.device) && !alone);
     waits ? settle() : start();
   }
 

@@ -303,7 +303,7 @@ class Gradient {
   /// Returns whether the copy was put off, so that the reducer's memory does not show it yet.
   bool add(const at::Tensor& grad, bool may_keep) {
     const at::Tensor values = packed(grad);
-    const bool keep = may_keep && pass_->device.is_cuda() && values.nbytes() < batched_bytes;
+    const bool keep = may_keep && is_gpu(pass_->device) && values.nbytes() < batched_bytes;
     pass_->reducer->add(id_, view_of(values), pass_->stream(),
                         keep ? std::make_shared<at::Tensor>(values) : nullptr);
     held_ = true;

@@ -40,9 +40,10 @@ inline at::ScalarType scalar_type(DType dtype) {
   }
 }
 
-inline Memory memory_of(at::Device device) {
-  return device.is_cuda() ? Memory::cuda : Memory::host;
-}
+/// CUDA, or a device outside PyTorch's tree whose memory and streams are CUDA's.
+inline bool is_gpu(at::Device device) { return device.is_cuda() || device.is_privateuseone(); }
+
+inline Memory memory_of(at::Device device) { return is_gpu(device) ? Memory::cuda : Memory::host; }
 
 /// It changes whenever the tensor is written to.
 inline std::int64_t version_of(const at::Tensor& tensor) {
@@ -52,7 +53,7 @@ inline std::int64_t version_of(const at::Tensor& tensor) {
 
 /// PyTorch's current stream on the device.
 inline Stream current_stream(at::Device device) {
-  if (!device.is_cuda()) return {};
+  if (!is_gpu(device)) return {};
   return Stream(c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle());
 }
 
@@ -65,7 +66,7 @@ inline View view_of(const at::Tensor& tensor) {
 
 /// Whether the tensor's elements are in plain memory that a backend can reach.
 inline bool is_plain(const at::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && (tensor.is_cpu() || tensor.is_cuda()) &&
+  return tensor.layout() == at::kStrided && (tensor.is_cpu() || is_gpu(tensor.device())) &&
          !tensor.is_nested() && !tensor.is_quantized() &&
          !tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }

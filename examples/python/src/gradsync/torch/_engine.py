@@ -12,6 +12,7 @@ from gradsync import _C
 from gradsync.errors import UsageError
 from gradsync.torch import _main_grad, _process
 from gradsync.torch._buffers import BROADCAST, MEAN, SUM_OF_CHANGES, Buffers, Named
+from gradsync.torch._gpu import Gpu
 from gradsync.torch._hook import HookRunner
 from gradsync.torch._overlap import Overlap
 from gradsync.torch._report import StepReport, report_from
@@ -97,6 +98,7 @@ class Engine:
             Setup(
                 members=[(name, p, id(p) in tables) for name, p in members],
                 device=self.device,
+                gpu=Gpu.of(self.device, options.process_group),
                 group=Group.of(options),
                 caps=options.caps,
                 caps_are_listed=bool(options.bucket_cap_mb_list),

@@ -1,6 +1,5 @@
 """Runs DDP's communication hooks."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -63,14 +62,13 @@ class HookRunner:
         ids: list[int],
         count: int,
         dtype: torch.dtype,
-        stream: int,
         gather: Callable[[torch.Tensor], None],
         scatter: Callable[[torch.Tensor], None],
         gave_up: Callable[[], bool],
     ) -> None:
         parameters = [self.parameters[i] for i in ids]
         device = parameters[0].device
-        with torch.no_grad(), self._on_stream(stream, device):
+        with torch.no_grad():
             padded = torch.empty(count, dtype=dtype, device=device)
             gather(padded)
             values = padded[: sum(torch.Size(_real_shape(p)).numel() for p in parameters)]
@@ -83,12 +81,6 @@ class HookRunner:
                 )
             values.copy_(result.reshape(-1))
             scatter(padded)
-
-    @staticmethod
-    def _on_stream(stream: int, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        if device.type != "cuda":
-            return contextlib.nullcontext()
-        return torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
 
     def _wait(self, future: Any, index: int, gave_up: Callable[[], bool]) -> Any:
         if not hasattr(future, "add_done_callback"):

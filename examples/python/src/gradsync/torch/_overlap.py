@@ -15,7 +15,7 @@ class Overlap:
 
     def __init__(self, module: nn.Module, device: torch.device, wanted: bool | None) -> None:
         self._wanted = wanted
-        self.watches = wanted is None and device.type == "cuda"
+        self.watches = wanted is None and device.type != "cpu"
         self._others_seen = any(isinstance(m, nn.SyncBatchNorm) for m in module.modules())
         self._count = 0
 
@@ -34,6 +34,4 @@ class Overlap:
             return False
         if not self.watches:
             return True
-        return (
-            not self._others_seen and sum(e.device.type == "cuda" for e in _process.engines()) < 2
-        )
+        return not self._others_seen and sum(e.device.type != "cpu" for e in _process.engines()) < 2

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradsync.errors import UsageError
+from gradsync.torch._gpu import Gpu
 
 MIB = 1 << 20
 _WIRES = {None: "plain", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int8: "int8"}
@@ -114,6 +115,7 @@ class Setup:
 
     members: list[tuple[str, torch.Tensor, bool]]
     device: torch.device
+    gpu: Gpu | None
     group: Group | None
     caps: list[int]
     caps_are_listed: bool
