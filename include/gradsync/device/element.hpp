@@ -64,35 +64,67 @@ GRADSYNC_ELEMENT bool gate_is_open(Gate gate, double& factor) {
   return true;
 }
 
+/// `a * b`, which nvcc may not fuse with an addition, so that a GPU rounds as the source says.
+GRADSYNC_ELEMENT float product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  return a * b;
+#endif
+}
+
+/// Magnitudes order like their bits, with infinities and NaNs on top.
+GRADSYNC_ELEMENT std::uint32_t larger_magnitude(std::uint32_t top, float value) {
+  const std::uint32_t size = same_bits<std::uint32_t>(value) & 0x7fffffffU;
+  return size > top ? size : top;
+}
+
+/// Encodes the values of one block.
+struct Quantizer {
+  /// `top` has the bits of the block's largest magnitude.
+  GRADSYNC_ELEMENT explicit Quantizer(std::uint32_t top) {
+    // Below 2^-119 the inverse scale would overflow; such a block waits in the residual.
+    if (top >= 0x7f800000U || top < 0x04000000U) {
+      scale = same_bits<float>(top >= 0x7f800000U ? 0x7fc00000U : 0U);
+    } else {
+      scale = same_bits<float>(top) / 127.0F;
+      inverse = 127.0F / same_bits<float>(top);
+    }
+  }
+
+  /// If not, the codes are zeros and the values stay.
+  [[nodiscard]] GRADSYNC_ELEMENT bool has_codes() const { return inverse != 0; }
+
+  /// Leaves the rounding error in `value`.
+  GRADSYNC_ELEMENT std::int8_t encode(float& value) const {
+    const auto half =
+        same_bits<float>((same_bits<std::uint32_t>(value) & 0x80000000U) | 0x3f000000U);
+    const auto code = static_cast<std::int32_t>(product(value, inverse) + half);
+    value -= product(static_cast<float>(code), scale);
+    return static_cast<std::int8_t>(code);
+  }
+
+  float scale;
+  float inverse = 0;
+};
+
 /// Encodes one block, and leaves the rounding error in `values`.
 GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __restrict values) {
-  // Magnitudes order like their bits, with infinities and NaNs on top.
   std::uint32_t top = 0;
-  for (std::size_t i = 0; i < QuantizedBlock::size; ++i) {
-    const std::uint32_t size = same_bits<std::uint32_t>(values[i]) & 0x7fffffffU;
-    top = size > top ? size : top;
-  }
-  // Below 2^-119 the inverse scale would overflow; such a block waits in the residual.
-  if (top >= 0x7f800000U || top < 0x04000000U) {
-    block.scale = same_bits<float>(top >= 0x7f800000U ? 0x7fc00000U : 0U);
+  for (std::size_t i = 0; i < QuantizedBlock::size; ++i) top = larger_magnitude(top, values[i]);
+  const Quantizer quantizer(top);
+  block.scale = quantizer.scale;
+  if (!quantizer.has_codes()) {
     for (std::int8_t& code : block.codes) code = 0;
     return;
   }
-  const float scale = same_bits<float>(top) / 127.0F;
-  const float inverse = 127.0F / same_bits<float>(top);
-  block.scale = scale;
-  for (std::size_t i = 0; i < QuantizedBlock::size; ++i) {
-    const auto half =
-        same_bits<float>((same_bits<std::uint32_t>(values[i]) & 0x80000000U) | 0x3f000000U);
-    const auto code = static_cast<std::int32_t>((values[i] * inverse) + half);
-    block.codes[i] = static_cast<std::int8_t>(code);
-    values[i] -= static_cast<float>(code) * scale;
-  }
+  for (std::size_t i = 0; i < QuantizedBlock::size; ++i)
+    block.codes[i] = quantizer.encode(values[i]);
 }
 
 /// Element `i` of a block.
 GRADSYNC_ELEMENT float dequantized(const QuantizedBlock& block, std::size_t i) {
-  return block.scale * static_cast<float>(block.codes[i]);
+  return product(block.scale, static_cast<float>(block.codes[i]));
 }
 
 /// Calls `visit(T{})` with the C++ type of a floating-point dtype.

@@ -7,7 +7,7 @@
 namespace gradsync::detail::gpu {
 
 /// The one entry point. A body is a value with `threads` and `operator()(block, thread)`. It has no
-/// barrier and no shared memory, so its threads may run in any order.
+/// barrier and no shared memory, so its warps may run in any order.
 template <class Body>
 __global__ void __launch_bounds__(Body::threads) kernel(const __grid_constant__ Body body) {
   body(blockIdx.x, threadIdx.x);

@@ -46,43 +46,60 @@ struct SumRowsBody {
   }
 };
 
-/// A thread encodes one block in its registers, so finding the largest value takes no barrier.
+inline void launch_sum_rows(View to, ConstView rows, double scale, Stream stream) {
+  SumRowsBody body{to.data, rows.data, to.count, rows.count / to.count, scale, to.dtype};
+  launch(body, divide_up(to.bytes(), std::size_t{SumRowsBody::threads} * vector_bytes), stream);
+}
+
+/// The largest `value` in the half of the warp that `thread` is in. All of its 16 threads call
+/// this.
+GRADSYNC_DEVICE std::uint32_t half_warp_max(std::uint32_t value, unsigned thread) {
+  const unsigned mask = 0xffffU << (thread & 16U);
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+  for (int by = 8; by > 0; by /= 2) value = max(value, __shfl_xor_sync(mask, value, by));
+  return value;
+#else
+  return __reduce_max_sync(mask, value);
+#endif
+}
+
+/// A thread encodes four values, so half a warp has one block and covers consecutive memory.
 struct QuantizeBody {
-  static constexpr unsigned threads = 128;
+  static constexpr unsigned threads = 256;
 
   QuantizedBlock* blocks;
   float* values;
   std::size_t count;  ///< Blocks.
 
   GRADSYNC_DEVICE void operator()(unsigned block, unsigned thread) const {
-    const std::size_t index = (std::size_t{block} * threads) + thread;
-    if (index >= count) return;
     constexpr unsigned width = lanes<float>;
-    float* first = values + (index * QuantizedBlock::size);
-    Array<float, QuantizedBlock::size> own;
+    static_assert(16 * width == QuantizedBlock::size);
+    const std::size_t at = ((std::size_t{block} * threads) + thread) * width;
+    if (at >= count * QuantizedBlock::size) return;
+    Vector<float> own = load_some(values + at, width);
+    std::uint32_t top = 0;
     GRADSYNC_UNROLL
-    for (unsigned at = 0; at < QuantizedBlock::size; at += width) {
-      const auto some = load_some(first + at, width);
+    for (unsigned i = 0; i < width; ++i) top = larger_magnitude(top, own[i]);
+    const Quantizer quantizer(half_warp_max(top, thread));
+
+    Array<std::int8_t, width> codes{};
+    if (quantizer.has_codes()) {
       GRADSYNC_UNROLL
-      for (unsigned i = 0; i < width; ++i) own[at + i] = some[i];
+      for (unsigned i = 0; i < width; ++i) codes[i] = quantizer.encode(own[i]);
+      store_some(values + at, width, own);
     }
-    QuantizedBlock encoded;
-    quantize_block(encoded, own.items);
-    store(&blocks[index].scale, encoded.scale);
-    GRADSYNC_UNROLL
-    for (unsigned at = 0; at < QuantizedBlock::size; at += width) {
-      Vector<float> errors;
-      Array<std::int8_t, width> codes;
-      GRADSYNC_UNROLL
-      for (unsigned i = 0; i < width; ++i) {
-        errors[i] = own[at + i];
-        codes[i] = encoded.codes[at + i];
-      }
-      store_some(first + at, width, errors);
-      store(&blocks[index].codes[at], codes);
-    }
+    QuantizedBlock* target = blocks + (at / QuantizedBlock::size);
+    store(&target->codes[at % QuantizedBlock::size], codes);
+    if (at % QuantizedBlock::size == 0) store(&target->scale, quantizer.scale);
   }
 };
+
+inline void launch_quantize(View blocks, View values, Stream stream) {
+  QuantizeBody body{static_cast<QuantizedBlock*>(blocks.data), static_cast<float*>(values.data),
+                    values.count / QuantizedBlock::size};
+  launch(body, divide_up(values.bytes(), std::size_t{QuantizeBody::threads} * vector_bytes),
+         stream);
+}
 
 /// A thread decodes and adds four values of each row.
 struct DequantizeBody {
@@ -112,5 +129,14 @@ struct DequantizeBody {
     store_some(values + at, width, sums);
   }
 };
+
+inline void launch_dequantize(View values, ConstView blocks, Stream stream) {
+  const std::size_t count = values.count / QuantizedBlock::size;
+  DequantizeBody body{static_cast<float*>(values.data),
+                      static_cast<const QuantizedBlock*>(blocks.data), count,
+                      blocks.bytes() / sizeof(QuantizedBlock) / count};
+  launch(body, divide_up(values.bytes(), std::size_t{DequantizeBody::threads} * vector_bytes),
+         stream);
+}
 
 }  // namespace gradsync::detail::gpu
