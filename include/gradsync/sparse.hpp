@@ -28,7 +28,8 @@ struct SparseGradient {
 ///
 /// Steps and errors are those of a `Reducer`, but nothing travels before `finish`, and calls come
 /// from one thread at a time. On a GPU the host waits only when a step needs more memory than any
-/// before it, or if the control channel is NCCL itself.
+/// before it, or if the control channel is NCCL itself. There a rank adds up the repeats of a row
+/// in fp32 or wider, whatever the table's dtype.
 class SparseReducer {
  public:
   /// Collective, on a backend of its own. If the ranks' tables or options differ, every rank throws

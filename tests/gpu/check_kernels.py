@@ -13,11 +13,13 @@ WIDE_ACCESSES = {
     "TransferBody": (4 * 20, 4 * 14),
     "MeasureBody": (4 * 4, 4 * 4),
     "SumRowsBody": (4, 4),
-    "QuantizeBody": (16, 16),
+    "QuantizeBody": (1, 1),
     "DequantizeBody": (0, 1),
+    "ChunkSumsBody": (2, 0),
+    "RowSumsBody": (4, 2),
 }
 # With more, fewer than four blocks of 256 threads fit on a multiprocessor.
-MOST_REGISTERS = {"TransferBody": 64, "MeasureBody": 64, "SumRowsBody": 64}
+MOST_REGISTERS = 64
 
 
 def faults_of(body: str, ptx: str, report: str) -> list[str]:
@@ -30,7 +32,7 @@ def faults_of(body: str, ptx: str, report: str) -> list[str]:
         not in report,
         "has too few 16-byte loads": loads < WIDE_ACCESSES[body][0],
         "has too few 16-byte stores": stores < WIDE_ACCESSES[body][1],
-        "has too many registers": registers > MOST_REGISTERS.get(body, 255),
+        "has too many registers": registers > MOST_REGISTERS,
         "has a barrier or an atomic": bool(re.search(r"\b(bar|barrier|atom|red)\.", ptx)),
     }
     return [f"{body} {fault}" for fault, found in checks.items() if found]

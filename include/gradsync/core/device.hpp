@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 
+#include "gradsync/core/row_sums.hpp"
 #include "gradsync/core/view.hpp"
 
 namespace gradsync {
@@ -99,6 +101,10 @@ class Device {
   /// Opens and closes a named range for the device's profiler, on the calling thread.
   virtual void begin_range(const char* /*name*/) noexcept {}
   virtual void end_range() noexcept {}
+
+  /// For gradsync's own devices: kernels for sparse rows, made at set-up. With none, such rows are
+  /// added by `transfer`.
+  virtual std::unique_ptr<detail::RowSums> make_row_sums(Stream /*stream*/) { return nullptr; }
 };
 
 }  // namespace gradsync

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -11,7 +12,8 @@
 #include "gradsync/core/options.hpp"
 #include "gradsync/core/report.hpp"
 #include "gradsync/detail/companion.hpp"
-#include "gradsync/detail/row_log.hpp"
+#include "gradsync/detail/keyed_row_log.hpp"
+#include "gradsync/detail/pairwise_row_log.hpp"
 #include "gradsync/engine/row_set.hpp"
 #include "gradsync/version.hpp"
 
@@ -22,7 +24,8 @@ namespace gradsync::detail {
 class SparseStep : public Companion {
  public:
   struct Table {
-    RowLog log;
+    std::unique_ptr<RowLog> log;
+    std::size_t width;
     bool touched = false;  ///< By this rank, in this step.
     bool reduced = false;  ///< The next two hold a gradient.
     std::vector<std::int64_t> rows{};
@@ -48,7 +51,7 @@ class SparseStep : public Companion {
   void add(ParamId id, std::span<const std::int64_t> rows, ConstView values, Stream stream) {
     check_contribution(id, rows, values);
     open(stream);
-    tables_[id].log.append(rows, values, stream);
+    tables_[id].log->append(rows, values, stream);
     tables_[id].touched = true;
   }
 
@@ -68,7 +71,7 @@ class SparseStep : public Companion {
     channel_.throw_if_failed();
     streams_.move_home(stream);
     for (Table& table : tables_) {
-      table.log.clear();
+      table.log->clear();
       table.touched = table.reduced = false;
     }
   }
@@ -92,7 +95,7 @@ class SparseStep : public Companion {
       streams_.move_home(stream);
     });
     for (Table& table : tables_) {
-      table.log.clear();
+      table.log->clear();
       table.touched = false;
     }
     report_.step = step_++;
@@ -127,10 +130,16 @@ class SparseStep : public Companion {
       accumulation.push_back(main_grad && size_of(table.dtype) == 2 ? DType::f32 : table.dtype);
     }
     model_ = Model(std::move(tables), std::move(accumulation), channel_.device().memory());
+    sums_ = channel_.device().make_row_sums(channel_.stream());
     for (ParamId id = 0; id < model_.size(); ++id) {
       const std::size_t width = height(id) == 0 ? 0 : model_.count(id) / height(id);
-      tables_.push_back({RowLog(channel_.device(), width, model_.accumulation()[id])});
+      tables_.push_back({make_log(width, model_.accumulation()[id]), width});
     }
+  }
+
+  [[nodiscard]] std::unique_ptr<RowLog> make_log(std::size_t width, DType dtype) {
+    if (sums_) return std::make_unique<KeyedRowLog>(channel_.device(), *sums_, width, dtype);
+    return std::make_unique<PairwiseRowLog>(channel_.device(), width, dtype);
   }
 
   [[nodiscard]] std::size_t height(ParamId id) const noexcept {
@@ -149,7 +158,7 @@ class SparseStep : public Companion {
   }
 
   void check_contribution(ParamId id, std::span<const std::int64_t> rows, ConstView values) const {
-    const std::size_t width = table(id, "add").log.width();
+    const std::size_t width = table(id, "add").width;
     for (const std::int64_t row : rows) {
       if (row < 0 || std::cmp_greater_equal(row, height(id))) {
         misuse(id, "has ", height(id), " rows, but was given a gradient for row ", row, ".");
@@ -179,7 +188,7 @@ class SparseStep : public Companion {
         misuse(id, "still has the last step's gradient, which cannot carry over with a sum. Call ",
                "clear first.");
       }
-      table.log.append(table.rows, table.values, stream);
+      table.log->append(table.rows, table.values, stream);
       table.touched = true;
       table.reduced = false;
     }
@@ -202,8 +211,7 @@ class SparseStep : public Companion {
     part(0)[rank] = same_bits<std::uint64_t>(weight_);
     part(1)[rank] = abandon ? 1 : 0;
     for (ParamId id = 0; id < tables_.size(); ++id) {
-      tables_[id].log.fold(channel_.stream());
-      counts(id)[rank] = tables_[id].log.entries().size();
+      counts(id)[rank] = tables_[id].log->count_rows(channel_.stream());
       used().set(id, tables_[id].touched);
     }
     channel_.combine_bits(record_);
@@ -236,14 +244,14 @@ class SparseStep : public Companion {
 
   [[nodiscard]] std::size_t matrix_bytes(ParamId id) const noexcept {
     const Table& table = tables_[id];
-    return round_up(table.rows.size() * table.log.width() * size_of(model_.accumulation()[id]), 64);
+    return round_up(table.rows.size() * table.width * size_of(model_.accumulation()[id]), 64);
   }
 
   /// Returns the bytes that the tables' compact matrices need.
   std::size_t agree_on_rows() {
     words_.clear();
     for_each_row_set([&](ParamId id, RowSet& set, std::span<std::uint64_t> words) {
-      for (const RowLog::Entry& entry : tables_[id].log.entries()) set.put(words, entry.row);
+      tables_[id].log->put_rows(set, words);
     });
     channel_.combine_bits(words_);
     const std::size_t sent = words_.size() * sizeof(std::uint64_t);
@@ -272,9 +280,9 @@ class SparseStep : public Companion {
     auto* next = static_cast<std::byte*>(matrices_.get());
     for (ParamId id = 0; id < tables_.size(); ++id) {
       Table& table = tables_[id];
-      table.values = {next, table.rows.size() * table.log.width(), model_.accumulation()[id],
+      table.values = {next, table.rows.size() * table.width, model_.accumulation()[id],
                       model_.memory()};
-      table.log.spread(table.values, table.rows, weight_ / largest_weight_, channel_.stream());
+      table.log->spread(table.values, table.rows, weight_ / largest_weight_, channel_.stream());
       table.reduced = used()[id];
       if (!table.reduced) report_.unused.push_back(id);
       next += matrix_bytes(id);
@@ -292,6 +300,7 @@ class SparseStep : public Companion {
   Reduction reduction_;
   Model model_;
   std::vector<Table> tables_;
+  std::unique_ptr<RowSums> sums_;  ///< After `tables_`, whose logs need it destroyed first.
   Buffer matrices_;
   std::size_t capacity_ = 0;
   std::uint64_t step_ = 0;

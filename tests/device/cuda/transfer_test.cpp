@@ -1,6 +1,8 @@
 #include <cmath>
 #include <limits>
 
+#include "device/cuda/row_sums_test.cpp"
+#include "device/cuda/wire_test.cpp"
 #include "support/gpu.hpp"
 
 namespace gpu {

@@ -71,11 +71,11 @@ GRADSYNC_DEVICE Vector<T> load_some(const T* address, std::size_t count) {
   return values;
 }
 
-template <class T>
-GRADSYNC_DEVICE void store_some(T* address, std::size_t count, Vector<T> values) {
-  if (count >= lanes<T> && is_aligned(address, vector_bytes)) return store(address, values);
+template <class T, std::size_t N>
+GRADSYNC_DEVICE void store_some(T* address, std::size_t count, Array<T, N> values) {
+  if (count >= N && is_aligned(address, sizeof(values))) return store(address, values);
   GRADSYNC_UNROLL
-  for (unsigned i = 0; i < lanes<T>; ++i) {
+  for (unsigned i = 0; i < N; ++i) {
     if (i < count) store(address + i, values[i]);
   }
 }

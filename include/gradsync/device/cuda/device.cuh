@@ -15,6 +15,7 @@
 #include "gradsync/device/cuda/async_memory.hpp"
 #include "gradsync/device/cuda/holds.hpp"
 #include "gradsync/device/cuda/measure.cuh"
+#include "gradsync/device/cuda/row_sums.cuh"
 #include "gradsync/device/cuda/transfer.cuh"
 #include "gradsync/device/cuda/wire.cuh"
 
@@ -106,11 +107,9 @@ class CudaDevice final : public Device {
   }
 
   void sum_rows(View to, ConstView rows, double scale, Stream stream) override {
-    using namespace detail::gpu;
     if (to.count == 0) return;
     const Queuing queuing(*this, stream);
-    SumRowsBody body{to.data, rows.data, to.count, rows.count / to.count, scale, to.dtype};
-    launch(body, divide_up(to.bytes(), std::size_t{SumRowsBody::threads} * vector_bytes), stream);
+    detail::gpu::launch_sum_rows(to, rows, scale, stream);
   }
 
   void measure(std::span<const View> views, double scale, double* squared_norm,
@@ -126,23 +125,14 @@ class CudaDevice final : public Device {
   }
 
   void quantize(View blocks, View values, Stream stream) override {
-    using namespace detail::gpu;
     const Queuing queuing(*this, stream);
-    QuantizeBody body{static_cast<QuantizedBlock*>(blocks.data), static_cast<float*>(values.data),
-                      values.count / QuantizedBlock::size};
-    launch(body, divide_up(body.count, QuantizeBody::threads), stream);
+    detail::gpu::launch_quantize(blocks, values, stream);
   }
 
   void dequantize(View values, ConstView blocks, Stream stream) override {
-    using namespace detail::gpu;
-    const std::size_t count = values.count / QuantizedBlock::size;
-    if (count == 0) return;
+    if (values.count < QuantizedBlock::size) return;
     const Queuing queuing(*this, stream);
-    DequantizeBody body{static_cast<float*>(values.data),
-                        static_cast<const QuantizedBlock*>(blocks.data), count,
-                        blocks.bytes() / sizeof(QuantizedBlock) / count};
-    launch(body, divide_up(values.bytes(), std::size_t{DequantizeBody::threads} * vector_bytes),
-           stream);
+    detail::gpu::launch_dequantize(values, blocks, stream);
   }
 
   void order(Stream first, Stream then) override {
@@ -177,6 +167,10 @@ class CudaDevice final : public Device {
 
   void begin_range(const char* name) noexcept override { (void)nvtxRangePushA(name); }
   void end_range() noexcept override { (void)nvtxRangePop(); }
+
+  std::unique_ptr<detail::RowSums> make_row_sums(Stream stream) override {
+    return std::make_unique<detail::gpu::CudaRowSums>(*this, index_, stream);
+  }
 
  private:
   friend class detail::gpu::Connection;
