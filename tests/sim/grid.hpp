@@ -24,12 +24,18 @@ class Warp {
   static constexpr unsigned size = 32;
   static inline Warp* current = nullptr;
 
-  Warp(const std::function<void()>& thread, unsigned first, unsigned lanes)
-      : thread_(thread), first_(first), lanes_(lanes) {}
-
-  void run() {
+  template <class Argument>
+  void run(void (*entry)(Argument), const Argument& argument, unsigned first, unsigned lanes) {
+    const auto thread = [&] { entry(argument); };
+    thread_ = std::cref(thread);
     current = this;
-    while (started_ < lanes_) start_next();
+    first_ = first;
+    lanes_ = lanes;
+    started_ = arrived_ = 0;
+    while (started_ < lanes_) {
+      enter(started_++);
+      entry(argument);  // not through `thread_`, which is slow in a build with no optimisation
+    }
     current = nullptr;
     Sectors::end_warp();
   }
@@ -40,11 +46,16 @@ class Warp {
     if ((mask >> lane & 1U) == 0) fault("a lane is not in its own mask");
     arrived_ |= 1U << lane;
     offers_[lane] = {mask, value};
-    while ((arrived_ & mask) != mask && started_ < lanes_) start_next();
+    while ((arrived_ & mask) != mask && started_ < lanes_) {
+      enter(started_++);
+      thread_();
+    }
     enter(lane);
     for (unsigned other = 0; other < size; ++other) {
       if ((mask >> other & 1U) == 0) continue;
-      if (offers_[other].mask != mask) fault("a lane of a mask is absent, or has another mask");
+      if ((arrived_ >> other & 1U) == 0 || offers_[other].mask != mask) {
+        fault("a lane of a mask is absent, or has another mask");
+      }
       value = std::max(value, offers_[other].value);
     }
     return value;
@@ -56,19 +67,14 @@ class Warp {
     unsigned value;
   };
 
-  void enter(unsigned lane) const {
+  [[gnu::always_inline]] void enter(unsigned lane) const {
     threadIdx.x = first_ + lane;
     Sectors::lane = lane;
   }
 
-  void start_next() {
-    enter(started_++);
-    thread_();
-  }
-
-  const std::function<void()>& thread_;
-  unsigned first_;
-  unsigned lanes_;
+  std::function<void()> thread_;
+  unsigned first_ = 0;
+  unsigned lanes_ = 0;
   unsigned started_ = 0;
   unsigned arrived_ = 0;  ///< A bit for each lane that has made its offer.
   std::array<Offer, size> offers_{};
@@ -77,10 +83,10 @@ class Warp {
 template <class Argument>
 void run_grid(void (*entry)(Argument), const Argument& argument, unsigned blocks,
               unsigned threads) {
-  const std::function<void()> thread = [&] { entry(argument); };
+  Warp warp;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     for (unsigned first = 0; first < threads; first += Warp::size) {
-      Warp(thread, first, std::min(threads - first, Warp::size)).run();
+      warp.run(entry, argument, first, std::min(threads - first, Warp::size));
     }
   }
 }

@@ -29,10 +29,8 @@ class Sectors {
   [[nodiscard]] std::size_t count() const noexcept { return count_; }
 
   /// An access is aligned and has at most 16 bytes, so it lies in one sector.
-  static void note(const void* address) {
-    if (active_ == nullptr) return;
-    active_->asked_.emplace(active_->accesses_[lane]++,
-                            reinterpret_cast<std::uintptr_t>(address) / bytes);
+  [[gnu::always_inline]] static void note(const void* address) {
+    if (active_ != nullptr) active_->add(address);
   }
 
   static void end_warp() noexcept {
@@ -43,6 +41,10 @@ class Sectors {
   }
 
  private:
+  void add(const void* address) {
+    asked_.emplace(accesses_[lane]++, reinterpret_cast<std::uintptr_t>(address) / bytes);
+  }
+
   static inline Sectors* active_ = nullptr;
 
   std::size_t count_ = 0;
@@ -58,14 +60,14 @@ T __ldca(const T* address);
 template <class T>
 void __stwb(T* address, T value);
 
-#define GRADSYNC_SIM_COUNT_SECTORS(T)                          \
-  inline T __ldca(const T* address) {                          \
-    sim::Sectors::note(address);                               \
-    return __ldca<T>(address);                                 \
-  }                                                            \
-  inline void __stwb(std::add_pointer_t<T> address, T value) { \
-    sim::Sectors::note(address);                               \
-    __stwb<T>(address, value);                                 \
+#define GRADSYNC_SIM_COUNT_SECTORS(T)                                                 \
+  [[gnu::always_inline]] inline T __ldca(const T* address) {                          \
+    sim::Sectors::note(address);                                                      \
+    return __ldca<T>(address);                                                        \
+  }                                                                                   \
+  [[gnu::always_inline]] inline void __stwb(std::add_pointer_t<T> address, T value) { \
+    sim::Sectors::note(address);                                                      \
+    __stwb<T>(address, value);                                                        \
   }
 GRADSYNC_SIM_COUNT_SECTORS(unsigned char)
 GRADSYNC_SIM_COUNT_SECTORS(unsigned short)
