@@ -4,10 +4,13 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <optional>
 
 #include "sim/collectives.hpp"
+#include "sim/nccl_faults.hpp"
 #include "sim/world.hpp"
 
 using sim::Call;
@@ -18,9 +21,10 @@ struct ncclComm {
   int rank = 0;
   int size = 0;
   int device = sim::current_device;
-  bool blocking = true;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   bool freed = false;
-  bool aborted = false;
+  std::shared_ptr<bool> aborted = std::make_shared<bool>(false);  ///< A split may share it.
+  int blocked_calls = 0;
   ncclResult_t error = ncclSuccess;
   std::uint64_t launched = 0;
   std::uint64_t completed = 0;
@@ -41,6 +45,8 @@ struct Network {
   std::deque<ncclComm> communicators;
   std::array<std::string, sim::devices> last_launch;
   std::array<std::optional<bool>, sim::devices> break_hangs;
+  std::array<bool, sim::devices> blocks_next{};
+  sim::NcclLibrary library;
 };
 
 Network& network() {
@@ -62,18 +68,24 @@ bool usable(ncclComm_t comm) {
   return !comm->freed && !comm->pending;
 }
 
+// An abort ends a call that waits, which then reads the communicator on its way out.
 ncclResult_t complete(ncclComm_t comm, std::function<bool()> done) {
-  if (comm->blocking) {
-    sim::world().wait_until(done);
-    return ncclSuccess;
+  if (comm->config.blocking == 0) {
+    comm->pending = std::move(done);
+    return ncclInProgress;
   }
-  comm->pending = std::move(done);
-  return ncclInProgress;
+  ++comm->blocked_calls;
+  sim::world().wait_until([&] { return *comm->aborted || done(); });
+  --comm->blocked_calls;
+  return *comm->aborted ? ncclInternalError : ncclSuccess;
 }
 
-ncclComm_t join(std::string name, int rank, int size, bool blocking) {
+ncclComm_t join(std::string name, int rank, int size, const ncclConfig_t* config) {
   ncclComm& comm = network().communicators.emplace_back(std::move(name), rank, size);
-  comm.blocking = blocking;
+  if (config != nullptr) comm.config = *config;
+  const char* variable = std::getenv("NCCL_COMM_BLOCKING");
+  if (variable != nullptr) comm.config.blocking = std::stoi(variable);
+  comm.config.blocking = network().library.comm_blocking.value_or(comm.config.blocking);
   ++sim::world().handles;
   ++sim::world().counts[static_cast<std::size_t>(comm.device)].communicators;
   network().last_launch[static_cast<std::size_t>(comm.device)].clear();
@@ -93,7 +105,7 @@ sim::Work start(ncclComm_t comm, const sim::Group& group) {
       comm->error = ncclRemoteError;
       hangs = *broken;
     }
-    if (comm->aborted || !hangs) {
+    if (*comm->aborted || !hangs) {
       group.leave_rubbish();
     } else {
       if (comm->error != ncclSuccess) return false;
@@ -119,11 +131,25 @@ struct OpenGroup {
   ncclComm_t comm = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<sim::NcclCall> calls;
+  std::vector<ncclComm_t> aborted;  ///< To be freed when the group ends.
 };
 thread_local OpenGroup open_group;
 
+ncclResult_t release(ncclComm_t comm) {
+  if (comm->freed) sim::fault("a communicator is freed twice");
+  if (comm->blocked_calls > 0) sim::fault("a communicator is freed while a call blocks in it");
+  comm->freed = true;
+  comm->pending = nullptr;
+  const auto device = static_cast<std::size_t>(comm->device);
+  sim::world().wait_until([&] { return !sim::world().paused[device]; });
+  --sim::world().counts[device].communicators;
+  --sim::world().handles;
+  return ncclSuccess;
+}
+
 ncclResult_t flush() {
   const OpenGroup closed = std::exchange(open_group, {});
+  for (ncclComm_t aborted : closed.aborted) release(aborted);
   ncclComm_t comm = closed.comm;
   if (closed.calls.empty()) return ncclSuccess;
   if (!usable(comm)) return ncclInvalidUsage;
@@ -142,7 +168,12 @@ ncclResult_t flush() {
     sim::world().enqueue(closed.stream, "a collective", [=] { return start(comm, group); });
     return true;
   };
-  if (comm->blocking || !sim::world().config.in_progress) {
+  const bool blocking = comm->config.blocking != 0;
+  counts.threads += blocking ? 0 : 1;
+  if (std::exchange(network().blocks_next[static_cast<std::size_t>(comm->device)], false)) {
+    return complete(comm, [] { return false; });
+  }
+  if (blocking || !sim::world().config.in_progress) {
     enqueue();
     return ncclSuccess;
   }
@@ -164,22 +195,36 @@ ncclResult_t add(ncclComm_t comm, cudaStream_t stream, const sim::NcclCall& nccl
   return open_group.depth == 0 ? flush() : ncclSuccess;
 }
 
-ncclResult_t release(ncclComm_t comm) {
-  if (comm->freed) sim::fault("a communicator is freed twice");
-  comm->freed = true;
-  comm->pending = nullptr;
-  const auto device = static_cast<std::size_t>(comm->device);
-  sim::world().wait_until([&] { return !sim::world().paused[device]; });
-  --sim::world().counts[device].communicators;
-  --sim::world().handles;
-  return ncclSuccess;
-}
-
 }  // namespace
 
 void sim::break_link(int device, bool hangs) {
   const Call call;
   network().break_hangs[static_cast<std::size_t>(device)] = hangs;
+}
+
+void sim::load_nccl(const NcclLibrary& library) {
+  const Call call;
+  network().library = library;
+}
+
+void sim::block_next_group(int device) {
+  const Call call;
+  network().blocks_next[static_cast<std::size_t>(device)] = true;
+}
+
+std::vector<ncclConfig_t> sim::nccl_configs(int device) {
+  const Call call;
+  std::vector<ncclConfig_t> configs;
+  for (const ncclComm& comm : network().communicators) {
+    if (comm.device == device && !comm.freed) configs.push_back(comm.config);
+  }
+  return configs;
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  const Call call;
+  *version = network().library.version;
+  return ncclSuccess;
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -201,8 +246,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId i
   for (const ncclComm& other : network().communicators) {
     if (other.name == id.internal && other.device == sim::current_device) return ncclInvalidUsage;
   }
-  ncclComm_t comm = *result =
-      join(id.internal, rank, size, config == nullptr || config->blocking != 0);
+  ncclComm_t comm = join(id.internal, rank, size, config);
+  std::atomic_ref(*result).store(comm);  // before it waits, so that another thread can abort
   return complete(comm, [comm] { return all_have_posted(*comm, 0); });
 }
 
@@ -216,7 +261,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* re
   if (!usable(parent) || color != 0 || key != parent->rank) return ncclInvalidUsage;
   *result = nullptr;
   ncclComm_t child = join(parent->name + "." + std::to_string(++parent->children), parent->rank,
-                          parent->size, config->blocking != 0);
+                          parent->size, config == nullptr ? &parent->config : config);
+  if (parent->config.splitShare == 1) child->aborted = parent->aborted;
   return complete(parent, [=] {
     if (all_have_posted(*child, 0)) *result = child;
     return *result != nullptr;
@@ -245,8 +291,12 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const Call call;
-  comm->aborted = true;
-  return release(comm);
+  *comm->aborted = true;
+  if (open_group.depth == 0 || network().library.version < NCCL_VERSION(2, 22, 0)) {
+    return release(comm);
+  }
+  open_group.aborted.push_back(comm);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {

@@ -28,11 +28,14 @@ struct NcclOptions {
   CudaAllocator allocator{};
   /// Take buckets from `ncclMemAlloc` and register them with NCCL. The same on every rank.
   bool register_buffers = false;
+  /// For the backend's communicator: CTA limits, the network and so on. Start from
+  /// `NCCL_CONFIG_INITIALIZER`. The constructor copies the strings, and `blocking` is ignored.
+  std::optional<ncclConfig_t> config{};
 };
 
 namespace backend {
 
-/// GPUs, one for each rank, over a private non-blocking NCCL communicator. Collectives are queued
+/// GPUs, one for each rank, over a private NCCL communicator. Collectives are queued
 /// on `stream()`. A thread aborts the communicator when one passes the deadline or fails, so that
 /// the caller's own waits on the GPU end too; the next call then throws. No constructor is
 /// collective.
@@ -48,9 +51,8 @@ class Nccl {
   explicit Nccl(NcclBootstrap bootstrap, NcclOptions options = {})
       : Nccl(over_callback(std::move(bootstrap)), std::move(options)) {}
 
-  /// Over the ranks of the caller's communicator, which `open` splits and does not use again. The
-  /// host waits for the GPU once a step, and errors cannot name a missing rank. If the communicator
-  /// is a blocking one, the split has no deadline.
+  /// Over the ranks of the caller's communicator, which `open` splits to pass an id and does not
+  /// use again. The host waits for the GPU once a step, and errors cannot name a missing rank.
   explicit Nccl(ncclComm_t communicator, NcclOptions options = {})
       : Nccl(over_communicator(communicator), on_its_device(communicator, std::move(options))) {}
 
@@ -67,60 +69,57 @@ class Nccl {
 
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
     prescale(views, scale);
-    connection_->queue("ncclAllReduce", watch, [&](ncclComm_t handle, cudaStream_t on) {
-      for (const View& view : views) {
-        if (view.count == 0) continue;
-        require(ncclAllReduce(view.data, view.data, view.count, type(view), ncclSum, handle, on));
-      }
-    });
+    calls_.clear();
+    for (const View& view : views) {
+      if (view.count > 0) calls_.push_back(Call::in_place(Call::all_reduce, view));
+    }
+    connection_->queue("ncclAllReduce", watch, calls_);
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
     prescale({&view, 1}, scale);
-    connection_->queue("ncclReduceScatter", watch, [&](ncclComm_t handle, cudaStream_t on) {
-      if (are_equal(bounds)) {
-        const View own = slice_of(view, bounds, rank());
-        require(ncclReduceScatter(view.data, own.data, own.count, type(view), ncclSum, handle, on));
-        return;
-      }
+    calls_.clear();
+    if (are_equal(bounds)) {
+      const View own = slice_of(view, bounds, rank());
+      calls_.push_back({Call::reduce_scatter, view.data, own.data, own.count, view.dtype});
+    } else {
       for_each_slice(view, bounds, [&](int owner, View slice) {
-        require(ncclReduce(slice.data, slice.data, slice.count, type(view), ncclSum, owner, handle,
-                           on));
+        calls_.push_back(Call::in_place(Call::reduce, slice, owner));
       });
-    });
+    }
+    connection_->queue("ncclReduceScatter", watch, calls_);
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
-    connection_->queue("ncclAllGather", watch, [&](ncclComm_t handle, cudaStream_t on) {
-      if (are_equal(bounds)) {
-        const View own = slice_of(view, bounds, rank());
-        require(ncclAllGather(own.data, view.data, own.count, type(view), handle, on));
-        return;
-      }
+    calls_.clear();
+    if (are_equal(bounds)) {
+      const View own = slice_of(view, bounds, rank());
+      calls_.push_back({Call::all_gather, own.data, view.data, own.count, view.dtype});
+    } else {
       for_each_slice(view, bounds, [&](int owner, View slice) {
-        require(ncclBroadcast(slice.data, slice.data, slice.count, type(view), owner, handle, on));
+        calls_.push_back(Call::in_place(Call::broadcast, slice, owner));
       });
-    });
+    }
+    connection_->queue("ncclAllGather", watch, calls_);
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
-    connection_->queue("ncclSend and ncclRecv", watch, [&](ncclComm_t handle, cudaStream_t on) {
-      for_each_slice(send, bounds, [&](int owner, ConstView slice) {
-        require(ncclSend(slice.data, slice.count, type(send), owner, handle, on));
-      });
-      const std::size_t count = slice_of(send, bounds, rank()).count;
-      for (int peer = 0; peer < size() && count > 0; ++peer) {
-        const View row = receive.slice(static_cast<std::size_t>(peer) * count, count);
-        require(ncclRecv(row.data, count, type(send), peer, handle, on));
-      }
+    calls_.clear();
+    for_each_slice(send, bounds, [&](int owner, ConstView slice) {
+      calls_.push_back({Call::send, slice.data, nullptr, slice.count, send.dtype, owner});
     });
+    const std::size_t count = slice_of(send, bounds, rank()).count;
+    for (int peer = 0; peer < size() && count > 0; ++peer) {
+      const View row = receive.slice(static_cast<std::size_t>(peer) * count, count);
+      calls_.push_back({Call::receive, nullptr, row.data, count, send.dtype, peer});
+    }
+    connection_->queue("ncclSend and ncclRecv", watch, calls_);
   }
 
   void broadcast(View view, int root, Watch& watch) {
     if (view.count == 0) return;
-    connection_->queue("ncclBroadcast", watch, [&](ncclComm_t handle, cudaStream_t on) {
-      require(ncclBroadcast(view.data, view.data, view.count, type(view), root, handle, on));
-    });
+    const Call call = Call::in_place(Call::broadcast, view, root);
+    connection_->queue("ncclBroadcast", watch, {&call, 1});
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
@@ -140,11 +139,13 @@ class Nccl {
   }
 
  private:
+  using Call = detail::gpu::NcclCall;
   using Peers = detail::gpu::Peers;
 
   Nccl(Peers peers, NcclOptions options)
       : connection_(std::make_unique<detail::gpu::Connection>(
-            std::move(peers), options.device, options.stream, std::move(options.allocator))),
+            std::move(peers), options.device, options.stream, std::move(options.allocator),
+            detail::gpu::NcclConfig(options.config))),
         registered_(options.register_buffers) {}
 
   static Peers over_host(Any host) {
@@ -188,7 +189,6 @@ class Nccl {
   }
 
   static void require(ncclResult_t result) { detail::gpu::check(result, "an NCCL call"); }
-  static ncclDataType_t type(ConstView view) noexcept { return detail::gpu::nccl_type(view.dtype); }
 
   static bool are_equal(Bounds bounds) noexcept {
     for (std::size_t r = 1; r < bounds.size(); ++r) {
@@ -217,6 +217,7 @@ class Nccl {
   std::unique_ptr<detail::gpu::Connection> connection_;
   bool registered_;
   std::vector<Transfer> scaling_;
+  std::vector<Call> calls_;
 };
 
 static_assert(SlicingBackend<Nccl>);

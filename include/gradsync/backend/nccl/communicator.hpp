@@ -5,49 +5,27 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
-#include <string>
+#include <span>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "gradsync/backend/detail/worker.hpp"
+#include "gradsync/backend/nccl/calls.hpp"
+#include "gradsync/backend/nccl/config.hpp"
 #include "gradsync/core/watch.hpp"
-#include "gradsync/device/cuda/runtime.hpp"
-
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0), "gradsync needs NCCL 2.19 or later");
 
 namespace gradsync::detail::gpu {
 
-inline std::string nccl_message(ncclResult_t result, const char* call) {
-  const std::string detail = ncclGetLastError(nullptr);
-  return cat(call, " failed: ", ncclGetErrorString(result),
-             detail.empty() ? "" : cat(" (", detail, ")"));
-}
-
-inline void check(ncclResult_t result, const char* call) {
-  if (result != ncclSuccess && result != ncclInProgress) {
-    throw BackendError(nccl_message(result, call));
-  }
-}
-
-inline ncclDataType_t nccl_type(DType dtype) noexcept {
-  switch (dtype) {
-    case DType::f32: return ncclFloat32;
-    case DType::f64: return ncclFloat64;
-    case DType::f16: return ncclFloat16;
-    case DType::bf16: return ncclBfloat16;
-    case DType::i32: return ncclInt32;
-    case DType::i64: return ncclInt64;
-    default: return ncclUint8;
-  }
-}
-
 /// Polls until `done()`. It spins for a moment, since most waits are short, and then sleeps.
 template <class Done>
-void poll(Watch& watch, const Done& done) {
+void poll(const Done& done) {
   const auto start = Clock::now();
   while (!done()) {
-    watch.check();
     const auto waited = Clock::now() - start;
     if (waited < std::chrono::microseconds(200)) {
       std::this_thread::yield();
@@ -58,11 +36,32 @@ void poll(Watch& watch, const Done& done) {
   }
 }
 
-/// A non-blocking communicator. No call on it takes long, so a lock can keep the thread that aborts
-/// it apart from the thread that uses it.
+/// The same under a deadline, at which it throws.
+template <class Done>
+void poll(Watch& watch, const Done& done) {
+  poll([&] {
+    if (done()) return true;
+    watch.check();
+    return false;
+  });
+}
+
+/// The same for `limit` at most.
+template <class Done>
+void poll_for(Seconds limit, const Done& done) {
+  const auto start = Clock::now();
+  poll([&] { return done() || Clock::now() - start > limit; });
+}
+
+/// An NCCL communicator whose calls have a deadline, and that any thread can abort.
+///
+/// One worker thread makes the calls while the caller waits for it. So they reach NCCL in the
+/// callers' order, and never join a group that another library has open on the caller's thread.
+/// NCCL_COMM_BLOCKING overrides what we ask for, so any call may block or return `ncclInProgress`.
 class Communicator {
  public:
-  Communicator() = default;
+  explicit Communicator(int device, NcclConfig config = NcclConfig())
+      : shared_(std::make_shared<Shared>(device, std::move(config))) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator() {
@@ -71,151 +70,222 @@ class Communicator {
   }
 
   void create(const ncclUniqueId& id, int rank, int size, Watch& watch) {
-    ncclConfig_t config = non_blocking();
-    {
-      const std::scoped_lock lock(mutex_);
-      check(ncclCommInitRankConfig(&handle_, size, id, rank, &config), "ncclCommInitRank");
-    }
-    settle("ncclCommInitRank", watch);
-  }
-
-  /// A private copy of the caller's communicator, which a failure of ours then leaves alone.
-  void split(ncclComm_t parent, int rank, Watch& watch) {
-    ncclConfig_t config = non_blocking();
-    // A thread of NCCL's fills this in, even after we have given up; it is then never freed.
-    auto* child = new ncclComm_t();
-    check(ncclCommSplit(parent, 0, rank, child, &config), "ncclCommSplit");
-    poll(watch, [&] {
-      ncclResult_t state = ncclSuccess;
-      check(ncclCommGetAsyncError(parent, &state), "ncclCommGetAsyncError");
-      check(state, "ncclCommSplit");
-      return state == ncclSuccess && std::atomic_ref(*child).load() != nullptr;
+    const std::scoped_lock turn(turn_);
+    run("ncclCommInitRank", watch, [id, rank, size](Shared& shared) {
+      ncclConfig_t config = shared.config.get();
+      // NCCL stores the handle before it waits for the peers, which lets us abort that wait.
+      const ncclResult_t result = ncclCommInitRankConfig(&shared.handle, size, id, rank, &config);
+      return is_error(result) ? result : shared.await_progress(shared.handle);
     });
-    {
-      const std::scoped_lock lock(mutex_);
-      handle_ = *std::unique_ptr<ncclComm_t>(child);
-    }
-    settle("ncclCommSplit", watch);
   }
 
-  /// Makes `calls(handle)` one group. When it returns, the group's kernels are on their stream.
-  template <class Calls>
-  void group(const char* name, Watch& watch, const Calls& calls) {
-    ncclResult_t result = ncclSuccess;
-    {
-      const std::scoped_lock lock(mutex_);
-      require_open();
-      check(ncclGroupStart(), name);
-      try {
-        calls(handle_);
-      } catch (...) {
-        (void)ncclGroupEnd();
-        throw;
+  /// A copy of the caller's communicator, with its configuration. If that has `splitShare`, the two
+  /// have one abort flag, and NCCL has no call that tells.
+  void split(ncclComm_t parent, int rank, Watch& watch) {
+    const std::scoped_lock turn(turn_);
+    shared_->spare_abort = true;
+    run("ncclCommSplit", watch, [parent, rank](Shared& shared) {
+      // A thread of NCCL's may fill this in after we have given up; it is then never freed.
+      auto* child = new ncclComm_t();
+      ncclResult_t result = ncclCommSplit(parent, 0, rank, child, nullptr);
+      while (!is_error(result) && std::atomic_ref(*child).load() == nullptr) {
+        result = shared.await_progress(parent);
       }
-      result = ncclGroupEnd();
-    }
-    check(result, name);
-    if (result == ncclInProgress) settle(name, watch);
+      if (is_error(result)) return result;
+      std::atomic_ref(shared.handle).store(*child);
+      result = shared.await_progress(parent);
+      if (result == ncclSuccess) delete child;
+      return result;
+    });
+  }
+
+  /// Makes `calls` as one group. When it returns, the group's kernels are on `stream`.
+  void group(const char* name, std::span<const NcclCall> calls, Stream stream, Watch& watch) {
+    const std::scoped_lock turn(turn_);
+    require_open();  // or the worker may still be reading the last calls
+    shared_->calls.assign(calls.begin(), calls.end());
+    shared_->stream = native(stream);
+    shared_->spare_abort = false;
+    run(name, watch, [](Shared& shared) {
+      return shared.completed(make_group(shared.calls, shared.handle, shared.stream));
+    });
   }
 
   [[nodiscard]] void* register_memory(void* data, std::size_t bytes, Watch& watch) {
-    void* registration = nullptr;
-    {
-      const std::scoped_lock lock(mutex_);
-      require_open();
-      check(ncclCommRegister(handle_, data, bytes, &registration), "ncclCommRegister");
+    const std::scoped_lock turn(turn_);
+    run("ncclCommRegister", watch, [data, bytes](Shared& shared) {
+      return shared.completed(ncclCommRegister(shared.handle, data, bytes, &shared.registration));
+    });
+    return shared_->registration;
+  }
+
+  void deregister(void* registration, Seconds deadline) noexcept {
+    try {
+      const std::scoped_lock turn(turn_);
+      Watch watch({.deadline = deadline});
+      run("ncclCommDeregister", watch, [registration](Shared& shared) {
+        return shared.completed(ncclCommDeregister(shared.handle, registration));
+      });
+    } catch (...) {  // freeing the communicator drops its registrations
     }
-    settle("ncclCommRegister", watch);
-    return registration;
   }
 
-  void deregister(void* registration) noexcept {
-    const std::scoped_lock lock(mutex_);
-    if (handle_ != nullptr) (void)ncclCommDeregister(handle_, registration);
-  }
-
-  /// Success, `ncclInProgress` or an asynchronous error.
+  /// Success, `ncclInProgress` or an asynchronous error. It does not wait for a call that blocks.
   [[nodiscard]] ncclResult_t state() noexcept {
-    const std::scoped_lock lock(mutex_);
-    if (handle_ == nullptr) return ncclInvalidUsage;
-    ncclResult_t state = ncclSuccess;
-    const ncclResult_t result = ncclCommGetAsyncError(handle_, &state);
-    return result == ncclSuccess ? state : result;
+    const std::scoped_lock lock(shared_->mutex);
+    if (shared_->phase == Phase::releasing) return ncclInvalidUsage;
+    // On a non-blocking communicator the query also reaps NCCL's thread, which a call is starting.
+    if (shared_->non_blocking && shared_->worker.busy()) return ncclInProgress;
+    return state_of(shared_->handle);
   }
 
-  /// Begins to end the kernels that are running or queued, and to free the communicator.
-  void abort() noexcept { release(ncclCommAbort); }
+  /// Begins to end the call and the kernels that are running or queued, and to free the
+  /// communicator.
+  void abort() noexcept { release(/*orderly=*/false); }
 
   /// Begins to free the communicator, once what this rank has sent has reached its peers.
-  void close() noexcept { release(finalize_and_destroy); }
+  void close() noexcept { release(/*orderly=*/true); }
 
-  /// After one of those, on a thread that has made or joined the call.
+  /// After `abort`: waits for a call that was given up, which may still use the caller's memory.
+  void await_call(Seconds patience) const noexcept {
+    poll_for(patience, [&] { return !shared_->worker.busy(); });
+  }
+
+  [[nodiscard]] bool released() const noexcept { return shared_->released; }
+
+  /// After `abort` or `close`, on a thread that has made or joined the call.
   void await_release(Seconds patience) noexcept {
     if (!releaser_.joinable()) return;
-    const auto start = Clock::now();
-    while (!*released_ && Clock::now() - start < patience) {
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
-    if (*released_) releaser_.join();
+    poll_for(patience, [&] { return released(); });
+    if (released()) releaser_.join();
   }
 
  private:
-  // Even a non-blocking communicator is freed only when the host's other ranks free theirs, with no
-  // deadline. A rank that is stuck would keep our error from reaching the caller.
-  void release(ncclResult_t (*free_handle)(ncclComm_t)) noexcept {
-    ncclComm_t handle = take();
-    if (handle == nullptr) return;
-    int device = 0;
-    (void)cudaGetDevice(&device);
-    const auto work = [=, released = released_] {
-      (void)cudaSetDevice(device);
+  enum class Phase : std::uint8_t { open, call_given_up, releasing };
+
+  /// What the worker and the releasing thread use. Both may outlive the `Communicator`.
+  struct Shared {
+    Shared(int index, NcclConfig wanted)
+        : device(index), config(std::move(wanted)), non_blocking(config.get().blocking == 0) {}
+
+    /// Polls until `polled` has no call in progress, or until our caller has given up.
+    ncclResult_t await_progress(ncclComm_t polled) noexcept {
+      ncclResult_t state = ncclInProgress;
+      poll([&] {
+        const std::scoped_lock lock(mutex);
+        state = phase == Phase::open ? state_of(polled) : ncclInvalidUsage;
+        return state != ncclInProgress;
+      });
+      return state;
+    }
+
+    ncclResult_t completed(ncclResult_t returned) noexcept {
+      if (returned != ncclInProgress) return returned;
+      non_blocking = true;
+      return await_progress(handle);
+    }
+
+    void free_handle(bool orderly) noexcept {
+      const auto idle = [&] { return !worker.busy(); };
+      const auto current = [&] { return std::atomic_ref(handle).load(); };
+      poll_for(Seconds(0.1), idle);
+      poll([&] { return idle() || (current() != nullptr && !spare_abort); });
+      if (!idle() && current() != nullptr) {
+        // In a group, an abort raises the flag that ends the blocked call at once, and frees the
+        // communicator only when the group ends. ncclCommRevoke would lower the flag again, and
+        // needs a communicator whose set-up has got far enough.
+        (void)ncclGroupStart();
+        (void)ncclCommAbort(current());
+        poll(idle);
+        (void)ncclGroupEnd();
+      } else if (current() != nullptr) {
+        (void)(orderly || spare_abort ? finalize_and_destroy(handle) : ncclCommAbort(handle));
+      }
+    }
+
+    int device;
+    NcclConfig config;
+    ncclComm_t handle = nullptr;
+    std::mutex mutex;  ///< For changes of `phase` and queries. No call that blocks holds it.
+    std::atomic<Phase> phase = Phase::open;
+    std::atomic<bool> non_blocking;
+    /// An abort could reach the parent, and there are no kernels that need one.
+    std::atomic<bool> spare_abort = false;
+    std::atomic<bool> released = false;
+
+    // The arguments and results of the worker's job.
+    std::vector<NcclCall> calls;
+    cudaStream_t stream = nullptr;
+    void* registration = nullptr;
+    ncclResult_t result = ncclSuccess;
+    Worker worker;
+  };
+
+  template <class Call>
+  void run(const char* name, Watch& watch, Call call) {
+    Shared& shared = *shared_;
+    {
+      const std::scoped_lock lock(shared.mutex);
+      require_open();
+      shared.worker.start([&shared, call] {
+        (void)cudaSetDevice(shared.device);
+        const BesideCapture beside;
+        shared.result = call(shared);
+      });
+    }
+    try {
+      poll(watch, [&] { return !shared.worker.busy() || shared.phase != Phase::open; });
+    } catch (...) {
+      // The abort is left to the caller, who first tells the peers why.
+      const std::scoped_lock lock(shared.mutex);
+      if (shared.phase == Phase::open) shared.phase = Phase::call_given_up;
+      throw;
+    }
+    require_open();
+    check(shared.result, name);
+  }
+
+  // A communicator is freed only when the host's other ranks free theirs, with no deadline. On the
+  // caller's thread, a rank that is stuck would keep our error from reaching the caller.
+  void release(bool orderly) noexcept {
+    std::unique_lock lock(shared_->mutex);
+    const Phase before = shared_->phase.exchange(Phase::releasing);
+    if (before == Phase::releasing) return;
+    const auto work = [shared = shared_, orderly = orderly && before == Phase::open] {
+      (void)cudaSetDevice(shared->device);
       const BesideCapture beside;
-      (void)free_handle(handle);
-      *released = true;
+      shared->free_handle(orderly);
+      shared->released = true;
     };
     try {
       releaser_ = std::thread(work);
     } catch (...) {
+      lock.unlock();
+      const OnDevice on(shared_->device);
       work();
     }
   }
 
+  static ncclResult_t state_of(ncclComm_t handle) noexcept {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t result = ncclCommGetAsyncError(handle, &state);
+    return result == ncclSuccess ? state : result;
+  }
+
   static ncclResult_t finalize_and_destroy(ncclComm_t handle) noexcept {
-    const auto start = Clock::now();
     ncclResult_t state = ncclCommFinalize(handle);
-    while (state == ncclInProgress && Clock::now() - start < Seconds(10)) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      if (ncclCommGetAsyncError(handle, &state) != ncclSuccess) state = ncclInternalError;
+    if (state == ncclInProgress) {
+      poll_for(Seconds(10), [&] { return (state = state_of(handle)) != ncclInProgress; });
     }
     return state == ncclSuccess ? ncclCommDestroy(handle) : ncclCommAbort(handle);
   }
 
-  static ncclConfig_t non_blocking() noexcept {
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    return config;
-  }
-
-  void settle(const char* name, Watch& watch) {
-    poll(watch, [&] {
-      const ncclResult_t now = state();
-      check(now, name);
-      return now == ncclSuccess;
-    });
-  }
-
   void require_open() const {
-    if (handle_ == nullptr) throw AbortedError("the NCCL communicator is not open");
+    if (shared_->phase != Phase::open) throw AbortedError("the NCCL communicator is not open");
   }
 
-  ncclComm_t take() noexcept {
-    const std::scoped_lock lock(mutex_);
-    return std::exchange(handle_, nullptr);
-  }
-
-  std::mutex mutex_;
-  ncclComm_t handle_ = nullptr;
-  std::shared_ptr<std::atomic<bool>> released_ = std::make_shared<std::atomic<bool>>(false);
+  std::shared_ptr<Shared> shared_;
+  std::mutex turn_;  ///< Held while waiting for a call: memory is deregistered from any thread.
   std::thread releaser_;
 };
 

@@ -30,13 +30,15 @@ struct Peers {
 class Connection {
  public:
   Connection(Peers peers, std::optional<int> device, std::optional<Stream> stream,
-             CudaAllocator allocator)
-      : peers_(std::move(peers)), device_(device, std::move(allocator)) {
+             CudaAllocator allocator, NcclConfig config)
+      : peers_(std::move(peers)),
+        device_(device, std::move(allocator)),
+        communicator_(std::make_shared<Communicator>(device_.index(), std::move(config))) {
     const OnDevice on(device_.index());
     if (stream == Stream(cudaStreamPerThread)) {
       throw UsageError(
-          "NcclOptions::stream cannot be cudaStreamPerThread, since NCCL launches from threads of "
-          "its own. Create a stream, or leave the option empty.");
+          "NcclOptions::stream cannot be cudaStreamPerThread, since collectives are launched from "
+          "another thread. Create a stream, or leave the option empty.");
     }
     if (!stream) own_stream_ = make_urgent_stream();
     stream_ = stream.value_or(Stream(own_stream_.get()));
@@ -63,25 +65,20 @@ class Connection {
     const OnDevice on(device_.index());
     patience_ = std::min(patience_, watch.options().deadline);
     if (peers_.host) peers_.host->open(watch);
-    if (peers_.communicator != nullptr) {
-      communicator_->split(peers_.communicator, rank(), watch);
-    } else {
-      const ncclUniqueId id = agree_on_id(watch);
-      watch.restart();
-      communicator_->create(id, rank(), size(), watch);
-      peers_.bootstrap.share_id = nullptr;
-    }
-    monitor_.emplace(*communicator_, device_.index(), watch.options());
     if (!has_host_channel()) {
       staging_.emplace(device_);
       uncaptured_stream_ = make_urgent_stream();
     }
+    const ncclUniqueId id = agree_on_id(watch);
+    watch.restart();
+    communicator_->create(id, rank(), size(), watch);
+    peers_.bootstrap.share_id = nullptr;
+    monitor_.emplace(*communicator_, device_.index(), watch.options());
     warm_up(watch);
   }
 
-  /// Queues `calls(communicator, stream)` as one group, under the deadline.
-  template <class Calls>
-  void queue(const char* name, Watch& watch, const Calls& calls) {
+  /// Queues `calls` as one group, under the deadline.
+  void queue(const char* name, Watch& watch, std::span<const NcclCall> calls) {
     check(watch);
     const OnDevice on(device_.index());
     require_capture(device_.capturing_);
@@ -140,10 +137,10 @@ class Connection {
     }
     Buffer memory(data, [](void* block) { (void)ncclMemFree(block); });
     void* registration = communicator_->register_memory(data, bytes, watch);
-    return device_.adopt({data, [memory = std::move(memory), registration,
+    return device_.adopt({data, [memory = std::move(memory), registration, patience = patience_,
                                  weak = std::weak_ptr(communicator_)](void* /*data*/) mutable {
                             if (const auto communicator = weak.lock()) {
-                              communicator->deregister(registration);
+                              communicator->deregister(registration, patience);
                             }
                             memory.reset();
                           }});
@@ -156,10 +153,18 @@ class Connection {
   void abort(std::string_view reason) noexcept {
     // The notice goes first, so that peers hear the cause before NCCL reports a broken connection.
     if (peers_.host) peers_.host->abort(reason);
-    if (monitor_) monitor_->abort();
+    abort_communicator();
   }
 
  private:
+  static constexpr Seconds time_to_unblock{2};
+
+  void abort_communicator() noexcept {
+    if (monitor_) monitor_->abort();
+    communicator_->abort();
+    communicator_->await_call(time_to_unblock);
+  }
+
   [[nodiscard]] bool has_host_channel() const noexcept {
     return peers_.host || peers_.bootstrap.combine_bits;
   }
@@ -179,10 +184,9 @@ class Connection {
     }
   }
 
-  template <class Calls>
-  void launch(const char* name, Stream stream, Watch& watch, const Calls& calls) {
+  void launch(const char* name, Stream stream, Watch& watch, std::span<const NcclCall> calls) {
     try {
-      communicator_->group(name, watch, [&](ncclComm_t handle) { calls(handle, native(stream)); });
+      communicator_->group(name, calls, stream, watch);
     } catch (const Error&) {
       monitor_->throw_if_failed(watch);  // the cause, if the monitor took the communicator away
       throw;
@@ -206,11 +210,8 @@ class Connection {
     // The record of a step that is being captured is needed now, so it stays out of the graph.
     const Stream stream = device_.capturing_ ? Stream(uncaptured_stream_.get()) : stream_;
     const View bytes = staging_->upload(words, stream);
-    launch("ncclAllReduce", stream, watch, [&](ncclComm_t handle, cudaStream_t onto) {
-      gpu::check(
-          ncclAllReduce(bytes.data, bytes.data, bytes.count, ncclUint8, ncclMax, handle, onto),
-          "ncclAllReduce");
-    });
+    launch("ncclAllReduce", stream, watch,
+           std::array{NcclCall::in_place(NcclCall::all_reduce_max, bytes)});
     monitor_->track(watch.activity(), stream);
     staging_->download(bytes, stream);
     await(stream, watch);
@@ -220,15 +221,49 @@ class Connection {
   ncclUniqueId agree_on_id(Watch& watch) {
     ncclUniqueId id{};
     if (rank() == 0) gpu::check(ncclGetUniqueId(&id), "ncclGetUniqueId");
-    if (has_host_channel()) {
+    if (has_host_channel() || peers_.communicator != nullptr) {
       std::array<std::uint64_t, sizeof(id) / 8> words{};
       std::memcpy(words.data(), &id, sizeof(id));
-      combine_on_host(words, watch);
+      has_host_channel() ? combine_on_host(words, watch) : combine_over_split(words, watch);
       std::memcpy(&id, words.data(), sizeof(id));
     } else if (size() > 1) {
       peers_.bootstrap.share_id(id, watch);
     }
     return id;
+  }
+
+  // A split may share its abort flag with the caller's communicator, so it only carries the id of
+  // ours. The caller's own cannot carry it: a kernel that waited there for a missing rank could
+  // not be ended, whereas a split waits for the ranks on the host.
+  void combine_over_split(std::span<std::uint64_t> words, Watch& watch) {
+    Communicator split(device_.index());
+    split.split(peers_.communicator, rank(), watch);
+    watch.restart();
+    try {
+      const View bytes = staging_->upload(words, stream_);
+      split.group("ncclAllReduce", std::array{NcclCall::in_place(NcclCall::all_reduce_max, bytes)},
+                  stream_, watch);
+      staging_->download(bytes, stream_);
+      const Owned<cudaEvent_t> done = make_event();
+      gpu::check(cudaEventRecord(done.get(), native(stream_)), "cudaEventRecord");
+      poll(watch, [&] {
+        const bool happened = has_happened(done.get());
+        gpu::check(split.state(), "ncclAllReduce");
+        return happened;
+      });
+      gpu::check(cudaStreamSynchronize(native(stream_)), "work on the GPU");
+    } catch (...) {
+      split.abort();
+      split.await_release(time_to_unblock);
+      watch.warn(
+          "set-up failed just after ncclCommSplit, and the split was aborted. If your communicator "
+          "has splitShare (NCCL_COMM_SPLIT_SHARE_RESOURCES), that has aborted it too.");
+      throw;
+    }
+    staging_->unpack(words);
+    split.close();  // it frees memory, which must not wait behind a later collective
+    poll(watch, [&] { return split.released(); });
+    split.await_release(patience_);
   }
 
   // NCCL connects ranks at the first use of an algorithm, and holds up the host meanwhile. A small
@@ -240,25 +275,22 @@ class Connection {
     try {
       for (const std::size_t count : {std::size_t{8}, large}) {
         watch.restart();
-        queue("ncclAllReduce", watch, [&](ncclComm_t handle, cudaStream_t stream) {
-          gpu::check(ncclAllReduce(memory.get(), memory.get(), count, ncclFloat32, ncclSum, handle,
-                                   stream),
-                     "ncclAllReduce");
-        });
+        const View sum(memory.get(), count, DType::f32, Memory::cuda);
+        queue("ncclAllReduce", watch, std::array{NcclCall::in_place(NcclCall::all_reduce, sum)});
       }
       drain(watch);
     } catch (...) {
-      monitor_->abort();  // freeing the memory waits for the kernels
+      abort_communicator();  // freeing the memory waits for the kernels
       throw;
     }
   }
 
   Peers peers_;
   CudaDevice device_;
+  std::shared_ptr<Communicator> communicator_;
   Owned<cudaStream_t> own_stream_;
   Owned<cudaStream_t> uncaptured_stream_;
   Stream stream_;
-  std::shared_ptr<Communicator> communicator_ = std::make_shared<Communicator>();
   std::optional<BitStaging> staging_;
   std::optional<Monitor> monitor_;
   Seconds patience_{30};  ///< For freeing the communicator.
