@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -27,7 +28,8 @@ class Worker {
     thread_.join();
   }
 
-  /// Needs `!busy()`. The job must not throw. One that captures a single pointer allocates nothing.
+  /// Needs `!busy()`. The job must not throw. One that captures two pointers at most allocates
+  /// nothing.
   void start(std::function<void()> job) {
     {
       const std::scoped_lock lock(mutex_);
@@ -40,6 +42,12 @@ class Worker {
   /// Once this is false, all that the job wrote can be read.
   [[nodiscard]] bool busy() const noexcept { return busy_.load(std::memory_order_acquire); }
 
+  /// Sleeps until the job is done, for `limit` at most, and says whether it is.
+  bool wait_for(std::chrono::duration<double> limit) {
+    std::unique_lock lock(mutex_);
+    return done_.wait_for(lock, limit, [&] { return !busy(); });
+  }
+
  private:
   void run() noexcept {
     std::unique_lock lock(mutex_);
@@ -50,11 +58,13 @@ class Worker {
       job_();
       lock.lock();
       busy_.store(false, std::memory_order_release);
+      done_.notify_all();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable wake_;
+  std::condition_variable done_;
   std::function<void()> job_;
   std::atomic<bool> busy_ = false;
   bool closing_ = false;

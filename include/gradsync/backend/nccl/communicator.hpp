@@ -70,7 +70,6 @@ class Communicator {
   }
 
   void create(const ncclUniqueId& id, int rank, int size, Watch& watch) {
-    const std::scoped_lock turn(turn_);
     run("ncclCommInitRank", watch, [id, rank, size](Shared& shared) {
       ncclConfig_t config = shared.config.get();
       // NCCL stores the handle before it waits for the peers, which lets us abort that wait.
@@ -82,7 +81,6 @@ class Communicator {
   /// A copy of the caller's communicator, with its configuration. If that has `splitShare`, the two
   /// have one abort flag, and NCCL has no call that tells.
   void split(ncclComm_t parent, int rank, Watch& watch) {
-    const std::scoped_lock turn(turn_);
     shared_->spare_abort = true;
     run("ncclCommSplit", watch, [parent, rank](Shared& shared) {
       // A thread of NCCL's may fill this in after we have given up; it is then never freed.
@@ -101,7 +99,6 @@ class Communicator {
 
   /// Makes `calls` as one group. When it returns, the group's kernels are on `stream`.
   void group(const char* name, std::span<const NcclCall> calls, Stream stream, Watch& watch) {
-    const std::scoped_lock turn(turn_);
     require_open();  // or the worker may still be reading the last calls
     shared_->calls.assign(calls.begin(), calls.end());
     shared_->stream = native(stream);
@@ -112,19 +109,18 @@ class Communicator {
   }
 
   [[nodiscard]] void* register_memory(void* data, std::size_t bytes, Watch& watch) {
-    const std::scoped_lock turn(turn_);
     run("ncclCommRegister", watch, [data, bytes](Shared& shared) {
       return shared.completed(ncclCommRegister(shared.handle, data, bytes, &shared.registration));
     });
     return shared_->registration;
   }
 
+  /// Unlike the calls above, it may come from any thread at any time.
   void deregister(void* registration, Seconds deadline) noexcept {
     try {
-      const std::scoped_lock turn(turn_);
       Watch watch({.deadline = deadline});
-      run("ncclCommDeregister", watch, [registration](Shared& shared) {
-        return shared.completed(ncclCommDeregister(shared.handle, registration));
+      perform(watch, [registration](Shared& shared) {
+        (void)shared.completed(ncclCommDeregister(shared.handle, registration));
       });
     } catch (...) {  // freeing the communicator drops its registrations
     }
@@ -223,17 +219,26 @@ class Communicator {
 
   template <class Call>
   void run(const char* name, Watch& watch, Call call) {
+    perform(watch, [call](Shared& shared) { shared.result = call(shared); });
+    check(shared_->result, name);
+  }
+
+  template <class Job>
+  void perform(Watch& watch, Job job) {
     Shared& shared = *shared_;
-    {
+    const auto start = [&] {
       const std::scoped_lock lock(shared.mutex);
       require_open();
-      shared.worker.start([&shared, call] {
+      if (shared.worker.busy()) return false;
+      shared.worker.start([&shared, job] {
         (void)cudaSetDevice(shared.device);
         const BesideCapture beside;
-        shared.result = call(shared);
+        job(shared);
       });
-    }
+      return true;
+    };
     try {
+      poll(watch, start);
       poll(watch, [&] { return !shared.worker.busy() || shared.phase != Phase::open; });
     } catch (...) {
       // The abort is left to the caller, who first tells the peers why.
@@ -242,7 +247,6 @@ class Communicator {
       throw;
     }
     require_open();
-    check(shared.result, name);
   }
 
   // A communicator is freed only when the host's other ranks free theirs, with no deadline. On the
@@ -285,7 +289,6 @@ class Communicator {
   }
 
   std::shared_ptr<Shared> shared_;
-  std::mutex turn_;  ///< Held while waiting for a call: memory is deregistered from any thread.
   std::thread releaser_;
 };
 
