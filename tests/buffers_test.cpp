@@ -43,6 +43,30 @@ TEST_CASE("the mean of fp64 buffers does not overflow where their sum would") {
   }
 }
 
+TEST_CASE("a broadcast is counted once, by the backend if it keeps a count") {
+  struct OnePerBroadcast : backend::Threads {
+    explicit OnePerBroadcast(Threads end) : Threads(std::move(end)) {}
+    void broadcast(View view, int root, Watch& watch) {
+      Threads::broadcast(view, root, watch);
+      ++sent;
+    }
+    [[nodiscard]] std::size_t total_bytes_sent() const { return sent; }
+    std::size_t sent = 0;
+  };
+  run_threads(3, [](backend::Threads end) {
+    std::vector<float> values(16);
+    const std::vector<ModuleBuffer> buffers{{"values", values}};
+    BufferSync plain(buffers, end.duplicate());
+    BufferSync counting(buffers, OnePerBroadcast(end.duplicate()));
+    for (int step = 0; step < 2; ++step) {
+      plain.apply(1);
+      counting.apply(1);
+      CHECK(plain.bytes_sent() == (end.rank() == 1 ? 2 * 64 : 0));
+      CHECK(counting.bytes_sent() == 1);
+    }
+  });
+}
+
 TEST_CASE("hundreds of buffers share two collectives, and a large one passes in parts") {
   run_threads(2, [](backend::Threads end) {
     const int rank = end.rank();

@@ -35,7 +35,7 @@ class BufferSync {
   /// Call it after loading a checkpoint, which a sum of changes would count once for each rank.
   void broadcast(int root = 0, Stream stream = {}) { set_->synchronize(root, stream, false); }
 
-  /// What this rank sent in the last of those calls, if the root sends to each peer itself.
+  /// What this rank sent in the last of those calls, as the backend counts it.
   [[nodiscard]] std::size_t bytes_sent() const noexcept { return set_->bytes_sent(); }
 
   [[nodiscard]] int rank() const noexcept { return set_->channel().rank(); }

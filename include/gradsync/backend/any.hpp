@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
 
 namespace gradsync {
@@ -25,6 +26,7 @@ class ErasedBackend {
   virtual Device& device() = 0;
   virtual Stream stream() = 0;
   virtual bool moves_slices() = 0;
+  virtual std::size_t total_bytes_sent() = 0;
   virtual void open(Watch& watch) = 0;
   virtual Buffer allocate(std::size_t bytes, Watch& watch) = 0;
   virtual void all_reduce(std::span<const View> views, double scale, Watch& watch) = 0;
@@ -60,6 +62,12 @@ class BackendModel final : public ErasedBackend {
     else
       return SlicingBackend<B>;
   }
+  std::size_t total_bytes_sent() override {
+    if constexpr (CountsBytes<B>)
+      return backend_.total_bytes_sent();
+    else
+      return direct_bytes_;
+  }
   void open(Watch& watch) override {
     if constexpr (requires { backend_.open(watch); }) backend_.open(watch);
   }
@@ -72,27 +80,32 @@ class BackendModel final : public ErasedBackend {
   }
   void all_reduce(std::span<const View> views, double scale, Watch& watch) override {
     backend_.all_reduce(views, scale, watch);
+    direct_bytes_ += sent_by_all_reduce(total_bytes(views), size());
   }
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) override {
     if constexpr (SlicingBackend<B>)
       backend_.reduce_scatter(view, bounds, scale, watch);
     else
       refuse();
+    direct_bytes_ += sent_to_owners(view, bounds, rank());
   }
   void all_gather(View view, Bounds bounds, Watch& watch) override {
     if constexpr (SlicingBackend<B>)
       backend_.all_gather(view, bounds, watch);
     else
       refuse();
+    direct_bytes_ += sent_to_each_peer(slice_of(view, bounds, rank()), size());
   }
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) override {
     if constexpr (SlicingBackend<B>)
       backend_.all_to_all(send, bounds, receive, watch);
     else
       refuse();
+    direct_bytes_ += sent_to_owners(send, bounds, rank());
   }
   void broadcast(View view, int root, Watch& watch) override {
     backend_.broadcast(view, root, watch);
+    if (rank() == root) direct_bytes_ += sent_to_each_peer(view, size());
   }
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) override {
     backend_.combine_bits(words, watch);
@@ -117,6 +130,7 @@ class BackendModel final : public ErasedBackend {
   }
 
   B backend_;
+  std::size_t direct_bytes_ = 0;  ///< Stands in for a count of the backend's own.
 };
 
 }  // namespace detail
@@ -136,6 +150,7 @@ class Any {
   [[nodiscard]] Stream stream() const { return self_->stream(); }
   /// Whether the backend inside is a `SlicingBackend`.
   [[nodiscard]] bool moves_slices() const { return self_->moves_slices(); }
+  [[nodiscard]] std::size_t total_bytes_sent() const { return self_->total_bytes_sent(); }
 
   void open(Watch& watch) { self_->open(watch); }
   Buffer allocate(std::size_t bytes, Watch& watch) { return self_->allocate(bytes, watch); }

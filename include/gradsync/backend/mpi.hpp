@@ -77,6 +77,11 @@ class Mpi {
   [[nodiscard]] int size() const noexcept { return size_; }
   [[nodiscard]] static Device& device() { return host_device(); }
 
+  /// The data that was given to MPI to send. `native_all_reduce` counts as a ring.
+  [[nodiscard]] std::size_t total_bytes_sent() const noexcept {
+    return link_ ? link_->bytes_sent() : 0;
+  }
+
   void open(Watch& watch) {
     if (!link_ || link_->is_open()) {
       throw UsageError("this Mpi backend is in use. Give each reducer one of its own.");

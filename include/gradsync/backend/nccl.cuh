@@ -35,10 +35,9 @@ struct NcclOptions {
 
 namespace backend {
 
-/// GPUs, one for each rank, over a private NCCL communicator. Collectives are queued
-/// on `stream()`. A thread aborts the communicator when one passes the deadline or fails, so that
-/// the caller's own waits on the GPU end too; the next call then throws. No constructor is
-/// collective.
+/// GPUs, one for each rank, over a private NCCL communicator. Collectives are queued on `stream()`.
+/// A thread aborts the communicator when one passes the deadline or fails, so that the caller's own
+/// waits on the GPU end too; the next call then throws. No constructor is collective.
 class Nccl {
  public:
   /// Over a host backend, which carries the set-up, the step record and the news of failures.
@@ -61,6 +60,9 @@ class Nccl {
   [[nodiscard]] CudaDevice& device() const noexcept { return connection_->device(); }
   [[nodiscard]] Stream stream() const noexcept { return connection_->stream(); }
 
+  /// NCCL chooses its algorithms and does not tell. This is what its rings would have sent.
+  [[nodiscard]] std::size_t total_bytes_sent() const noexcept { return bytes_sent_; }
+
   void open(Watch& watch) { connection_->open(watch); }
 
   Buffer allocate(std::size_t bytes, Watch& watch) {
@@ -73,7 +75,7 @@ class Nccl {
     for (const View& view : views) {
       if (view.count > 0) calls_.push_back(Call::in_place(Call::all_reduce, view));
     }
-    connection_->queue("ncclAllReduce", watch, calls_);
+    queue("ncclAllReduce", watch);
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
@@ -87,7 +89,7 @@ class Nccl {
         calls_.push_back(Call::in_place(Call::reduce, slice, owner));
       });
     }
-    connection_->queue("ncclReduceScatter", watch, calls_);
+    queue("ncclReduceScatter", watch);
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
@@ -100,7 +102,7 @@ class Nccl {
         calls_.push_back(Call::in_place(Call::broadcast, slice, owner));
       });
     }
-    connection_->queue("ncclAllGather", watch, calls_);
+    queue("ncclAllGather", watch);
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
@@ -113,13 +115,13 @@ class Nccl {
       const View row = receive.slice(static_cast<std::size_t>(peer) * count, count);
       calls_.push_back({Call::receive, nullptr, row.data, count, send.dtype, peer});
     }
-    connection_->queue("ncclSend and ncclRecv", watch, calls_);
+    queue("ncclSend and ncclRecv", watch);
   }
 
   void broadcast(View view, int root, Watch& watch) {
     if (view.count == 0) return;
-    const Call call = Call::in_place(Call::broadcast, view, root);
-    connection_->queue("ncclBroadcast", watch, {&call, 1});
+    calls_.assign(1, Call::in_place(Call::broadcast, view, root));
+    queue("ncclBroadcast", watch);
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
@@ -205,6 +207,11 @@ class Nccl {
     }
   }
 
+  void queue(const char* name, Watch& watch) {
+    connection_->queue(name, watch, calls_);
+    for (const Call& call : calls_) bytes_sent_ += call.bytes_sent(rank(), size());
+  }
+
   // Before the sum, so that 16-bit values cannot overflow, and not by ncclAvg, whose factor is
   // rounded to the wire's type.
   void prescale(std::span<const View> views, double scale) {
@@ -218,6 +225,7 @@ class Nccl {
   bool registered_;
   std::vector<Transfer> scaling_;
   std::vector<Call> calls_;
+  std::size_t bytes_sent_ = 0;
 };
 
 static_assert(SlicingBackend<Nccl>);

@@ -13,6 +13,7 @@
 
 #include "gradsync/backend/detail/host_map.hpp"
 #include "gradsync/backend/detail/memory_sharing.hpp"
+#include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
 
 namespace gradsync::backend {
@@ -55,6 +56,13 @@ class SharedMemory {
     return SlicingBackend<Inner>;
   }
 
+  /// What `Inner` has sent, what neighbours have read here, and what this rank wrote to them.
+  [[nodiscard]] std::size_t total_bytes_sent()
+    requires detail::CountsBytes<Inner>
+  {
+    return inner_.total_bytes_sent() + bytes_shared_;
+  }
+
   void open(Watch& watch) {
     if constexpr (requires { inner_.open(watch); }) inner_.open(watch);
     if (size_ == 1 || !find_hosts(watch)) return;
@@ -83,7 +91,10 @@ class SharedMemory {
     if constexpr (SubgroupBackend<Inner>) {
       if (team_ && map_.hosts > 1) return all_reduce_across_hosts(views, scale, watch);
     }
-    const auto work = [&](auto peers) { team_->direct().all_reduce(peers, views, scale); };
+    const auto work = [&](auto peers) {
+      team_->direct().all_reduce(peers, views, scale);
+      bytes_shared_ += detail::sent_by_all_reduce(detail::total_bytes(views), size_);
+    };
     if (!on_one_host(1, views, watch, work)) inner_.all_reduce(views, scale, watch);
   }
 
@@ -92,6 +103,7 @@ class SharedMemory {
   {
     const auto work = [&](auto peers) {
       team_->direct().reduce_scatter(peers, view, bounds, scale);
+      bytes_shared_ += detail::sent_to_owners(view, bounds, rank_);
     };
     if (!on_one_host(2, {&view, 1}, watch, work)) inner_.reduce_scatter(view, bounds, scale, watch);
   }
@@ -99,7 +111,10 @@ class SharedMemory {
   void all_gather(View view, Bounds bounds, Watch& watch)
     requires SlicingBackend<Inner>
   {
-    const auto work = [&](auto peers) { team_->direct().all_gather(peers, view, bounds); };
+    const auto work = [&](auto peers) {
+      team_->direct().all_gather(peers, view, bounds);
+      bytes_shared_ += detail::sent_to_each_peer(slice_of(view, bounds, rank_), size_);
+    };
     if (!on_one_host(3, {&view, 1}, watch, work)) inner_.all_gather(view, bounds, watch);
   }
 
@@ -107,7 +122,10 @@ class SharedMemory {
     requires SlicingBackend<Inner>
   {
     const View shown(const_cast<void*>(send.data), send.count, send.dtype);  // peers only read it
-    const auto work = [&](auto peers) { team_->direct().all_to_all(peers, send, bounds, receive); };
+    const auto work = [&](auto peers) {
+      team_->direct().all_to_all(peers, send, bounds, receive);
+      bytes_shared_ += detail::sent_to_owners(send, bounds, rank_);
+    };
     if (!on_one_host(4, {&shown, 1}, watch, work)) inner_.all_to_all(send, bounds, receive, watch);
   }
 
@@ -216,9 +234,9 @@ class SharedMemory {
     if (place == 0 || (bits[2] & bits[3]) != 0) return inner_.all_reduce(views, scale, watch);
 
     barrier_with_strangers(watch);
+    stretches_.clear();
     if (!map_.lane.empty()) {
       const auto peers = team_->peers_of(views);
-      stretches_.clear();
       detail::for_each_stretch(views, map_.seat, map_.lanes, [&](auto i, auto offset, auto count) {
         team_->direct().sum(peers, i, offset, count, views[i].dtype, scale, false);
         stretches_.push_back(views[i].slice(offset, count));
@@ -232,6 +250,8 @@ class SharedMemory {
         }
       }
     }
+    const std::size_t own = detail::total_bytes(stretches_);
+    bytes_shared_ += detail::total_bytes(views) - own + (own * (map_.neighbours.size() - 1));
     barrier_with_strangers(watch);
   }
 
@@ -250,6 +270,7 @@ class SharedMemory {
   detail::HostMap map_;
   std::unique_ptr<detail::HostTeam> team_;  // null if the inner backend carries everything
   std::vector<View> stretches_;
+  std::size_t bytes_shared_ = 0;
   bool warned_ = false;
   bool failed_in_room_ = false;
   bool neighbour_left_ = false;

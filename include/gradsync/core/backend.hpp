@@ -38,6 +38,9 @@ using Bounds = std::span<const std::size_t>;
 /// - `poll()`: throws what a wait would, if a peer has aborted or called the roll. It does not
 ///   block. Only `SharedMemory` calls it, on a `SubgroupBackend`.
 /// - `std::vector<int> roll_call()`: after a timeout, the ranks that are not waiting too, in 1.5 s.
+/// - `std::size_t total_bytes_sent()`: what this rank has sent in all data collectives so far.
+///   Without it, slices are taken to go straight to their owners, and results and broadcasts
+///   straight to each peer.
 /// - `Stream stream()`, `check(watch)`, `drain(watch)`: for a backend that queues. `check` throws
 ///   if queued work has failed, and `drain` also waits for that work, for which a peer's abort may
 ///   show only as a timeout.

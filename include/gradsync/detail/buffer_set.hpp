@@ -58,14 +58,13 @@ class BufferSet : public Companion {
     channel_.begin({"the module buffers", step_});
     after(stream, [&] {
       require_same_call(root, by_rule);
-      const std::size_t copied = broadcast(root, by_rule);
+      broadcast(root, by_rule);
       if (by_rule) {
         sums_.reduce(root);
       } else {
         sums_.remember();
       }
-      const auto receivers = static_cast<std::size_t>(channel_.size() - 1);
-      bytes_sent_ = channel_.take_bytes() + (channel_.rank() == root ? copied * receivers : 0);
+      bytes_sent_ = channel_.take_bytes();
     });
     if (by_rule) ++step_;
   }
@@ -167,11 +166,9 @@ class BufferSet : public Companion {
                       {step_, others}));
   }
 
-  /// Returns the number of bytes that were copied.
-  std::size_t broadcast(int root, bool by_rule) {
+  void broadcast(int root, bool by_rule) {
     const View scratch(scratch_.get(), scratch_bytes_, DType::u8, channel_.device().memory());
     const auto send = [&](View view) { channel_.broadcast(view, root); };
-    std::size_t copied = 0;
     for (const ModuleBuffer& buffer : buffers_) {
       if (!travels(buffer) || (by_rule && buffer.rule != BufferRule::broadcast)) continue;
       const View bytes = buffer.values.reinterpret(DType::u8);
@@ -182,10 +179,8 @@ class BufferSet : public Companion {
         tensor.from.data = nullptr;
       }
       staging_.pass(scratch, tensor, send);
-      copied += bytes.count;
     }
     staging_.flush(send);
-    return copied;
   }
 
   /// Runs work on the channel's stream, after what is queued on `stream` and before what will be.

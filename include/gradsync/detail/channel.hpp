@@ -17,7 +17,7 @@
 
 namespace gradsync::detail {
 
-/// A backend under a deadline. It counts bytes, and turns the first failure into one error that
+/// A backend under a deadline. It turns the first failure into one error that
 /// names the step, the ranks and the parameters, tells the peers, and fails every later call.
 class Channel {
  public:
@@ -59,26 +59,24 @@ class Channel {
     bucket_names_ = std::move(names);
   }
 
-  /// The bytes sent since the last call.
-  std::size_t take_bytes() noexcept { return std::exchange(bytes_, 0); }
+  /// What the backend has sent in data collectives, in all and since the last `take_bytes`.
+  [[nodiscard]] std::size_t total_bytes_sent() const { return backend_.total_bytes_sent(); }
+  std::size_t take_bytes() {
+    const std::size_t total = total_bytes_sent();
+    return total - std::exchange(bytes_taken_, total);
+  }
 
   void all_reduce(std::span<const View> views, double scale) {
     guarded([&] { backend_.all_reduce(views, scale, watch_); });
-    std::size_t total = 0;
-    for (const View& view : views) total += view.bytes();
-    bytes_ += 2 * (total - (total / static_cast<std::size_t>(size_)));
   }
   void reduce_scatter(View view, Bounds bounds, double scale) {
     guarded([&] { backend_.reduce_scatter(view, bounds, scale, watch_); });
-    bytes_ += view.bytes() - slice_of(view, bounds, rank_).bytes();
   }
   void all_gather(View view, Bounds bounds) {
     guarded([&] { backend_.all_gather(view, bounds, watch_); });
-    bytes_ += slice_of(view, bounds, rank_).bytes() * static_cast<std::size_t>(size_ - 1);
   }
   void all_to_all(ConstView send, Bounds bounds, View receive) {
     guarded([&] { backend_.all_to_all(send, bounds, receive, watch_); });
-    bytes_ += send.bytes() - slice_of(send, bounds, rank_).bytes();
   }
   void broadcast(View view, int root) {
     guarded([&] { backend_.broadcast(view, root, watch_); });
@@ -233,7 +231,7 @@ class Channel {
   Device* device_ = nullptr;
   Stream stream_;
   std::function<std::vector<std::string>(std::size_t)> bucket_names_;
-  std::size_t bytes_ = 0;
+  std::size_t bytes_taken_ = 0;
   std::mutex mutex_;
   std::exception_ptr failure_;  ///< Written once, before `failed_`.
   std::atomic<bool> failed_ = false;

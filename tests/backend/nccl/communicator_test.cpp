@@ -217,6 +217,36 @@ TEST_CASE("the simulated NCCL shares an abort with a split, and reports a free u
   CHECK((faults == std::vector<std::string>{"a communicator is freed while a call blocks in it"}));
 }
 
+TEST_CASE("the bytes that NCCL is said to send are those of the simulated rings") {
+  once([] {
+    on_ranks(3, [](const Rank& me) {
+      backend::Any nccl = me.backend();
+      Watch watch;
+      nccl.open(watch);
+      const Tensor data(Values(12, 1), DType::f32);
+      const Tensor rows(36, DType::f32);
+      const std::size_t at_set_up = sim::counts(me.rank).bytes_sent;
+      const auto check_count = [&] {
+        CHECK(nccl.total_bytes_sent() == sim::counts(me.rank).bytes_sent - at_set_up);
+      };
+      nccl.broadcast(data.view, 1, watch);
+      CHECK(nccl.total_bytes_sent() == (me.rank == 0 ? 0 : 48));
+      nccl.all_reduce({&data.view, 1}, 1, watch);
+      check_count();
+      using Edges = std::array<std::size_t, 4>;
+      for (const Edges& bounds : {Edges{0, 4, 8, 12}, Edges{0, 1, 1, 12}}) {
+        nccl.all_to_all(data.view, bounds, rows.view, watch);
+        check_count();
+        nccl.reduce_scatter(data.view, bounds, 1, watch);
+        check_count();
+        nccl.all_gather(data.view, bounds, watch);
+        check_count();
+      }
+      nccl.drain(watch);
+    });
+  });
+}
+
 TEST_CASE("the config reaches our communicator, with strings of its own") {
   once([] {
     backend::Threads end;

@@ -1,6 +1,7 @@
 #include <array>
 #include <memory>
 
+#include "backend/processes/count_sends.hpp"
 #include "backend/processes/training.hpp"
 
 namespace processes {
@@ -30,6 +31,47 @@ TEST_SUITE("eight ranks") {
     }
     mpi.all_reduce({&view, 1}, 1, watch);
     CHECK(value[0] == float(mpi.size()));
+  }
+
+  TEST_CASE("Mpi counts the data that it gives MPI to send, broadcasts included") {
+    on_ranks(5, [](MPI_Comm comm) {
+      backend::Any mpi = make_backend(Kind::mpi, comm, 256);
+      Watch watch;
+      mpi.open(watch);
+      std::vector<float> values(1000, 1);
+      std::vector<float> rows(5000);
+      const View view = values;
+      const std::array<std::size_t, 6> bounds{0, 10, 10, 500, 700, 1000};
+      const std::size_t before = bytes_given_to_mpi();
+      mpi.broadcast(view, 0, watch);
+      // The root of a binomial tree of five has three children, and rank 2 has one.
+      CHECK(mpi.total_bytes_sent() == (mpi.rank() == 0 ? 12000 : mpi.rank() == 2 ? 4000 : 0));
+      mpi.all_reduce({&view, 1}, 1, watch);
+      mpi.all_to_all(view, bounds, rows, watch);
+      mpi.reduce_scatter(view, bounds, 1, watch);
+      mpi.all_gather(view, bounds, watch);
+      CHECK(mpi.total_bytes_sent() == bytes_given_to_mpi() - before);
+    });
+  }
+
+  TEST_CASE("shared memory counts what passes within a host, and what crosses to another") {
+    on_ranks(4, [](MPI_Comm comm) {
+      for (const Kind kind : {Kind::shared, Kind::two_hosts}) {
+        backend::Any shared = make_backend(kind, comm);
+        Watch watch;
+        shared.open(watch);
+        constexpr std::size_t bytes = std::size_t{1} << 16U;
+        const Buffer memory = shared.allocate(bytes, watch);
+        const View view(memory.get(), bytes / 4, DType::f32);
+        shared.all_reduce({&view, 1}, 1, watch);
+        // On two hosts: half is read by the neighbour, half crosses, and half is written back.
+        CHECK(shared.total_bytes_sent() == 3 * bytes / 2);
+        shared.broadcast(view, 0, watch);
+        const std::array<std::size_t, 4> children{2, 0, 1, 0};
+        CHECK(shared.total_bytes_sent() ==
+              (3 * bytes / 2) + (children[static_cast<std::size_t>(shared.rank())] * bytes));
+      }
+    });
   }
 
   TEST_CASE("the manual's reducer averages over shared memory and MPI") {

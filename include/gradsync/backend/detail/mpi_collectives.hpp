@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "gradsync/backend/detail/mpi_window.hpp"
+#include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
 
 namespace gradsync::detail {
@@ -63,6 +64,7 @@ class MpiCollectives {
           "MPI_Iallreduce");
     };
     window_.pipeline(parts(strand.whole().size(), chunk), strand, watch, post, nothing);
+    link_.count_sent(sent_by_all_reduce(strand.whole().size(), link_.size()));
     for (const View& view : views) run_transfer({view, view, scale});
   }
 

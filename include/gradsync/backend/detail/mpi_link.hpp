@@ -103,7 +103,12 @@ class MpiLink {
     open_ = true;
   }
 
-  void send(const void* data, std::size_t bytes, int peer, Tag tag, MpiRequests& requests) const {
+  /// Of data, without control messages.
+  [[nodiscard]] std::size_t bytes_sent() const noexcept { return bytes_sent_; }
+  void count_sent(std::size_t bytes) noexcept { bytes_sent_ += bytes; }
+
+  void send(const void* data, std::size_t bytes, int peer, Tag tag, MpiRequests& requests) {
+    if (tag == outbound || tag == inbound) count_sent(bytes);
     require_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, comm(),
                           &requests.emplace_back(MPI_REQUEST_NULL)),
                 "MPI_Isend");
@@ -257,6 +262,7 @@ class MpiLink {
   int size_ = 1;
   std::shared_ptr<Pinned> pinned_ = std::make_shared<Pinned>();
   std::uint64_t completed_ = 0;
+  std::size_t bytes_sent_ = 0;
   Clock::time_point next_look_;
   bool open_ = false;
   bool failed_ = false;

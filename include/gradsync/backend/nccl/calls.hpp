@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/device/cuda/runtime.hpp"
 
 static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0), "gradsync needs NCCL 2.19 or later");
@@ -63,6 +64,18 @@ struct NcclCall {
 
   static NcclCall in_place(Kind kind, View view, int root = 0) noexcept {
     return {kind, view.data, view.data, view.count, view.dtype, root};
+  }
+
+  /// What `rank` sends if NCCL uses a ring, on which a reduction ends at its root and a broadcast
+  /// at the rank before its root.
+  [[nodiscard]] std::size_t bytes_sent(int rank, int size) const noexcept {
+    const std::size_t bytes = count * size_of(dtype);
+    if (kind == all_reduce || kind == all_reduce_max) return sent_by_all_reduce(bytes, size);
+    if (kind == reduce_scatter || kind == all_gather) {
+      return bytes * static_cast<std::size_t>(size - 1);
+    }
+    const int silent = kind == broadcast ? (peer + size - 1) % size : peer;
+    return kind == receive || rank == silent ? 0 : bytes;
   }
 
   ncclResult_t make(ncclComm_t handle, cudaStream_t on) const noexcept {
