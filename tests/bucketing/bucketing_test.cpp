@@ -39,6 +39,28 @@ TEST_CASE("by size: a tensor far above the cap is split, and dtypes do not share
                                {{0, 0, 16}}});
 }
 
+TEST_CASE(
+    "by size: on a GPU a bucket takes whole tensors until it reaches a cap of 1 MiB or more") {
+  constexpr std::size_t mib = std::size_t{1} << 20U;
+  const auto plan_on = [](Memory memory, const bucketing::Any& policy) {
+    std::vector<Parameter> model;
+    std::vector<DType> dtypes;
+    Ids order;
+    for (const std::int64_t quarters : {2, 3, 8, 1, 7, 2, 6, 80, 8, 2, 1}) {
+      dtypes.push_back(model.size() == 3 ? DType::bf16 : DType::f32);
+      order.push_back(model.size());
+      model.push_back({"w", {quarters * 65536}, dtypes.back(), memory});
+    }
+    return policy.plan({model, dtypes, order});
+  };
+  const std::vector<Ids> expected{{0, 1}, {3}, {2, 4, 5}, {6, 7}, {8, 9, 10}};
+  CHECK(ids_of(plan_on(Memory::cuda, bucketing::BySize{4 * mib, mib})) == expected);
+  CHECK(ids_of(plan_on(Memory::cuda, bucketing::ByArrival{4 * mib, mib})) == expected);
+  CHECK(plan_on(Memory::host, bucketing::BySize{4 * mib, mib}).size() > 2 * expected.size());
+  const bucketing::BySize small{mib / 2, mib / 2};
+  CHECK(plan_on(Memory::cuda, small) == plan_on(Memory::host, small));
+}
+
 TEST_CASE("by arrival: all ranks take rank 0's order, and again when it has drifted") {
   run_threads(2, [](Threads end) {
     Reducer reducer(letters(4), std::move(end), {}, bucketing::ByArrival{64, 64});

@@ -12,19 +12,65 @@ namespace gradsync::bucketing {
 
 /// Fills buckets in the reverse of registration order, one dtype each.
 ///
-/// The first bucket is small, so that communication starts early. The last ones shrink by halves,
-/// because no computation is left to hide them. A tensor of more than twice the cap is split, so
-/// that it pipelines and scratch memory stays small.
+/// The first bucket is small, so that communication starts early. On the host a bucket stays within
+/// its cap if it can. The last ones shrink by halves, because no computation is left to hide them.
+/// A tensor of more than twice the cap is split, so that it pipelines and scratch memory stays
+/// small.
+///
+/// On a GPU each collective costs a launch and NCCL pipelines within it, so there are fewer: a
+/// bucket takes whole tensors until it has reached its cap, as DDP's do. A `cap_bytes` below 1 MiB
+/// asks for small buckets, and gets the host's plan.
 struct BySize {
   std::size_t cap_bytes = std::size_t{25} << 20U;
-  std::size_t first_bytes = std::size_t{1} << 20U;  ///< The first bucket's cap, and the last's.
+  std::size_t first_bytes = std::size_t{1}
+                            << 20U;  ///< The first bucket's cap, and a host's last's.
 
   [[nodiscard]] Plan plan(const PlanInput& input) const {
-    const auto bytes_of = [&](ParamId id) {
-      return input.parameters[id].count() * size_of(input.accumulation[id]);
+    if (input.order.empty()) return {};
+    const bool host = input.parameters[input.order.front()].memory == Memory::host;
+    return host || cap_bytes < std::size_t{1} << 20U ? within_caps(input) : reaching_caps(input);
+  }
+
+ private:
+  struct Open {
+    Bucket pieces;
+    std::size_t bytes = 0;
+    std::size_t cap = 0;
+    std::size_t last = 0;
+  };
+
+  static std::size_t bytes_of(ParamId id, const PlanInput& input) {
+    return input.parameters[id].count() * size_of(input.accumulation[id]);
+  }
+
+  [[nodiscard]] Plan reaching_caps(const PlanInput& input) const {
+    const auto dtype_of = [&](ParamId id) {
+      return static_cast<std::size_t>(input.parameters[id].dtype);
     };
+    std::array<Open, 4> open;
+    for (std::size_t position = 0; position < input.order.size(); ++position) {
+      open.at(dtype_of(input.order[position])).last = position;
+    }
+    Plan plan;
+    for (std::size_t position = 0; position < input.order.size(); ++position) {
+      const ParamId id = input.order[position];
+      Open& bucket = open.at(dtype_of(id));
+      if (bucket.pieces.empty()) {
+        bucket.bytes = 0;
+        bucket.cap = position == 0 ? std::min(cap_bytes, first_bytes) : cap_bytes;
+      }
+      bucket.pieces.push_back({id, 0, input.parameters[id].count()});
+      bucket.bytes += bytes_of(id, input);
+      if (bucket.bytes >= bucket.cap || position == bucket.last) {
+        plan.push_back(std::exchange(bucket.pieces, {}));
+      }
+    }
+    return plan;
+  }
+
+  [[nodiscard]] Plan within_caps(const PlanInput& input) const {
     std::size_t remaining = 0;
-    for (const ParamId id : input.order) remaining += bytes_of(id);
+    for (const ParamId id : input.order) remaining += bytes_of(id, input);
 
     // A bucket takes its place in the plan when its last piece is added: `ends` has, for each
     // position in the order, the buckets that end there.
@@ -37,7 +83,7 @@ struct BySize {
 
     for (std::size_t position = 0; position < input.order.size(); ++position) {
       const ParamId id = input.order[position];
-      const std::size_t bytes = bytes_of(id);
+      const std::size_t bytes = bytes_of(id, input);
       Open& bucket = open.at(static_cast<std::size_t>(input.parameters[id].dtype));
       if (bucket.bytes + bytes > bucket.cap) close(bucket);
       if (bytes / 2 > cap_bytes) {
@@ -61,14 +107,6 @@ struct BySize {
     }
     return plan;
   }
-
- private:
-  struct Open {
-    Bucket pieces;
-    std::size_t bytes = 0;
-    std::size_t cap = 0;
-    std::size_t last = 0;
-  };
 
   void split(ParamId id, const PlanInput& input, Plan& plan) const {
     // Whole cache lines, so that every piece is aligned.
