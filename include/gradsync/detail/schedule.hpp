@@ -119,9 +119,12 @@ class Schedule {
  private:
   void lay_out() {
     // Repairs and broadcasts go through the scratch a part at a time, so they need only a little.
+    // On a GPU each part costs three launches, so a large model gets longer parts.
+    constexpr std::size_t little = std::size_t{4} << 20U;
     std::size_t needed = 4096;
     for (ParamId id = 0; id < model_.size(); ++id) needed += model_.gradient_bytes(id);
-    needed = std::min(needed, std::size_t{4} << 20U);
+    const std::size_t most = model_.memory() == Memory::host ? little : 8 * little;
+    needed = std::min(needed, std::clamp(needed / 64, little, most));
 
     const auto ranks = static_cast<std::size_t>(channel_.size());
     const std::size_t alignment = std::max<std::size_t>(wire_.traits().alignment, 1);

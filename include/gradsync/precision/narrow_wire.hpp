@@ -20,6 +20,16 @@ struct NarrowWire {
   static void reduce(Exchange& exchange) {
     const BucketShape& shape = exchange.shape();
     const View flat = exchange.scratch(shape.count, dtype);
+    if (one_collective_suffices(exchange)) {
+      exchange.gather(flat, exchange.local_scale() * exchange.common_scale());
+      if (shape.sharded) {
+        exchange.reduce_scatter(flat, shape.bounds, 1);
+      } else {
+        exchange.all_reduce({&flat, 1}, 1);
+      }
+      exchange.scatter(flat);
+      return;
+    }
     const View mine = slice_of(flat, shape.bounds, exchange.rank());
     const View rows = exchange.scratch(received(shape), dtype)
                           .slice(0, mine.count * static_cast<std::size_t>(shape.ranks()));
@@ -32,6 +42,13 @@ struct NarrowWire {
   }
 
  private:
+  // Two ranks make one addition, so NCCL's own sum rounds only once too. bf16 has the range of
+  // fp32, so the division can come first.
+  static bool one_collective_suffices(const Exchange& exchange) noexcept {
+    return dtype == DType::bf16 && exchange.shape().ranks() == 2 &&
+           exchange.device().memory() != Memory::host;
+  }
+
   static std::size_t received(const BucketShape& shape) noexcept {
     return shape.longest_slice() * static_cast<std::size_t>(shape.ranks());
   }

@@ -56,7 +56,7 @@ Cost cost_of(ReducerBase& reducer, int steps, const std::function<void(Stream)>&
 TEST_CASE(
     "a steady step never waits or allocates, and takes one launch a bucket, or three if narrow") {
   on_each_schedule([] {
-    on_ranks(2, [](const Rank& me) {
+    on_ranks(3, [](const Rank& me) {
       for (const bool narrow : {false, true}) {
         AnyReducer reducer =
             narrow ? reducer_on(me.backend(), {.precision = precision::Native{wire::Bf16{}}})
@@ -69,6 +69,26 @@ TEST_CASE(
         CHECK(cost.device.kernels == (narrow ? 3 : 1) * buckets);
         CHECK(cost.device.collectives == (narrow ? 2 : 1) * buckets);
       }
+    });
+  });
+}
+
+TEST_CASE("two ranks sum bf16 in one collective, to the bits that adding in fp32 gives") {
+  on_each_schedule([] {
+    on_ranks(2, [](const Rank& me) {
+      const auto values_on = [](int rank) { return random_values(width, DType::f32, rank + 1); };
+      AnyReducer reducer = reducer_on(me.backend(), {.precision = precision::Native{wire::Bf16{}}});
+      const Tensor source(values_on(me.rank), DType::f32);
+      reducer.add(0, source.view);
+      reducer.finish();
+      Values mean = rounded(values_on(0), DType::bf16);
+      const Values other = rounded(values_on(1), DType::bf16);
+      for (std::size_t i = 0; i < width; ++i) mean[i] = (mean[i] + other[i]) / 2;
+      CHECK((values_of(reducer.gradient(0)) == rounded(mean, DType::bf16)));
+
+      const Cost cost = cost_of(reducer, 1);
+      CHECK(cost.device.kernels == 2 * reducer.plan().size());
+      CHECK(cost.device.collectives == reducer.plan().size());
     });
   });
 }
