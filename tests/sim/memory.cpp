@@ -18,7 +18,8 @@ void* Memory::allocate(std::size_t bytes, int device) {
 void Memory::free(const void* address) {
   const auto found = blocks_.find(reinterpret_cast<std::uintptr_t>(address));
   if (found == blocks_.end()) return fault("memory is freed twice, or was never allocated");
-  if (actor_ != nullptr) judge({found->first, found->first + found->second.size, true});
+  const Access whole{found->first, found->first + found->second.size, true};
+  if (actor_ != nullptr) judge({&whole, 1});
   recent_ = {};
   blocks_.erase(found);
 }
@@ -88,16 +89,24 @@ void Memory::end() {
   std::sort(touched_.begin(), touched_.end(), [](const Access& a, const Access& b) {
     return std::tie(a.write, a.begin) < std::tie(b.write, b.begin);
   });
-  for (std::size_t i = 0; i < touched_.size();) {
-    Access merged = touched_[i];
-    for (++i; i < touched_.size() && touched_[i].write == merged.write &&
-              touched_[i].begin <= merged.end;
-         ++i) {
-      merged.end = std::max(merged.end, touched_[i].end);
+  std::size_t kept = 0;
+  for (const Access& access : touched_) {
+    Access& last = touched_[kept == 0 ? 0 : kept - 1];
+    if (kept > 0 && access.write == last.write && access.begin <= last.end) {
+      last.end = std::max(last.end, access.end);
+    } else {
+      touched_[kept++] = access;
     }
-    judge(merged);
+  }
+  for (std::size_t first = 0, i = 0; i < kept; ++i) {
+    const Access& access = touched_[i];
     Counts& counts = world().counts[static_cast<std::size_t>(actor_->device)];
-    (merged.write ? counts.bytes_written : counts.bytes_read) += merged.end - merged.begin;
+    (access.write ? counts.bytes_written : counts.bytes_read) += access.end - access.begin;
+    if (i + 1 == kept || touched_[i + 1].write != access.write ||
+        find(touched_[i + 1].begin) != find(access.begin)) {
+      judge({&touched_[first], i + 1 - first});
+      first = i + 1;
+    }
   }
   zeros_.clear();
   touched_.clear();
@@ -106,11 +115,15 @@ void Memory::end() {
 
 // Work runs in an order that respects the waits, so of two unordered accesses the later one finds
 // the earlier one here, whichever that is.
-void Memory::judge(const Access& access) {
-  Block* block = find(access.begin);
+void Memory::judge(std::span<const Access> accesses) {
+  Block* block = find(accesses.front().begin);
   if (block == nullptr) return;
   std::erase_if(block->history, [&](const Access& earlier) {
-    if (earlier.end <= access.begin || access.end <= earlier.begin) return false;
+    const auto next =
+        std::partition_point(accesses.begin(), accesses.end(),
+                             [&](const Access& one) { return one.end <= earlier.begin; });
+    if (next == accesses.end() || earlier.end <= next->begin) return false;
+    const Access& access = *next;
     const bool ordered = earlier.tick <= actor_->clock.at(earlier.stream);
     if (!ordered && (earlier.write || access.write)) {
       const auto describe = [](const char* name, std::size_t stream, bool write) {
@@ -123,8 +136,10 @@ void Memory::judge(const Access& access) {
     const bool covered = access.begin <= earlier.begin && earlier.end <= access.end;
     return covered && (access.write || (ordered && !earlier.write));
   });
-  block->history.push_back({access.begin, access.end, access.write, actor_->name, actor_->stream,
-                            actor_->clock.at(actor_->stream)});
+  for (const Access& access : accesses) {
+    block->history.push_back({access.begin, access.end, access.write, actor_->name, actor_->stream,
+                              actor_->clock.at(actor_->stream)});
+  }
 }
 
 }  // namespace sim

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -74,7 +75,8 @@ class Memory {
   Block* find(std::uintptr_t address);
   /// Notes an access and returns its block, or null after a fault.
   Block* record(std::uintptr_t begin, std::size_t bytes, std::size_t alignment, bool write);
-  void judge(const Access& access);
+  /// The accesses are of one kind and in one block. They ascend and do not overlap.
+  void judge(std::span<const Access> accesses);
 
   std::map<std::uintptr_t, Block> blocks_;
   std::uintptr_t next_ = first_address;

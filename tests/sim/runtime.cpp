@@ -148,6 +148,7 @@ cudaError_t cudaFreeHost(void* address) {
 cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
   const Call call;
   if (bytes == 0) return cudaSuccess;
+  ++own_counts().copies;
   return queue_once(stream, "a memset", [=] {
     if (sim::sizes_only()) return sim::note(address, bytes, true);
     std::memset(sim::touch(address, bytes, 1, true), value, bytes);
@@ -160,6 +161,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   const Call call;
   if (bytes == 0) return cudaSuccess;
+  ++own_counts().copies;
   const bool to_device = call->memory.holds(to);
   const bool from_device = call->memory.holds(from);
   std::string staged;

@@ -57,6 +57,7 @@ struct Counts {
   std::size_t bytes_read = 0;
   std::size_t bytes_written = 0;
   std::size_t bytes_sent = 0;  ///< To other ranks, if NCCL uses rings. See `collectives.cpp`.
+  std::size_t copies = 0;      ///< Calls of `cudaMemcpyAsync` and `cudaMemsetAsync`.
 };
 
 /// Runs `body` in a fresh world and returns its faults, leaks included. Outside `run` a fault ends
