@@ -8,8 +8,7 @@
 #include "gradsync/testing/backend.hpp"
 
 #define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
-#define DOCTEST_CONFIG_NO_SHORT_MACRO_NAMES  // c10 has a CHECK of its own
-#include <doctest/doctest.h>
+#include "c10d_test.hpp"  // and doctest
 
 namespace {
 

@@ -67,6 +67,9 @@ class C10d {
   [[nodiscard]] int size() const noexcept { return size_; }
   [[nodiscard]] static Device& device() { return host_device(); }
 
+  /// The data that was given to Gloo for other ranks. Gloo broadcasts down a binomial tree.
+  [[nodiscard]] std::size_t total_bytes_sent() const noexcept { return bytes_sent_; }
+
   void open(Watch& watch) {
     if (!links_) throw UsageError("this c10d backend is in use. Give each reducer a duplicate.");
     links_->open(watch);
@@ -137,10 +140,13 @@ class C10d {
       links_->run(watch, [&] { return everyone(watch).broadcast(tensors, options); });
       if (rank_ != root) std::memcpy(part.data, staging.data_ptr(), part.count);
     }
+    const int place = (rank_ - root + size_) % size_;
+    for (int step = 1; place + step < size_; step *= 2) bytes_sent_ += step > place ? all.count : 0;
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     if (words.empty()) return;
+    if (words.size_bytes() <= most_disseminated_bytes) return links_->disseminate(words, watch);
     reserve(words.size_bytes());
     std::memcpy(out_.data_ptr(), words.data(), words.size_bytes());
     std::vector<at::Tensor> tensors{head(out_, words.size_bytes()).view(at::kLong)};
@@ -161,6 +167,9 @@ class C10d {
 
  private:
   static constexpr std::size_t chunk_bytes = std::size_t{4} << 20U;
+  // Each round carries all the words, whereas Gloo's ring sends them twice in all. That matters
+  // more than the rounds for the row sets of a large sparse table.
+  static constexpr std::size_t most_disseminated_bytes = std::size_t{256} << 10U;
 
   C10d(std::unique_ptr<detail::Links> links, int rank, int size)
       : links_(std::move(links)), rank_(rank), size_(size) {}
@@ -200,6 +209,8 @@ class C10d {
     std::vector<std::int64_t> sent = sent_;  // Gloo moves from these
     std::vector<std::int64_t> received = received_;
     links_->run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
+    bytes_sent_ +=
+        total(sent_) - static_cast<std::size_t>(sent_[static_cast<std::size_t>(group.getRank())]);
   }
 
   void reduce_runs(c10d::Backend& group, std::size_t bytes, double scale, Watch& watch) {
@@ -267,6 +278,7 @@ class C10d {
   std::vector<std::int64_t> sent_;
   std::vector<std::int64_t> received_;
   std::vector<View> runs_;
+  std::size_t bytes_sent_ = 0;
 };
 
 static_assert(SlicingBackend<C10d> && SubgroupBackend<C10d>);

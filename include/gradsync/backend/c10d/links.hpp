@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <future>
 #include <memory>
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "gradsync/backend/c10d/board.hpp"
+#include "gradsync/backend/c10d/dissemination.hpp"
 
 namespace gradsync::detail {
 
@@ -40,6 +42,8 @@ class Links {
     // Pending work cannot be cancelled, and a group's destructor would wait for it.
     if (pending_) {
       for (auto& entry : groups_) (void)entry.second.release();
+      // NOLINTNEXTLINE(bugprone-unused-return-value): its thread may be waiting in a group.
+      (void)dissemination_.release();
     }
   }
 
@@ -90,11 +94,20 @@ class Links {
     const auto done = std::make_shared<std::promise<void>>();
     const std::future<void> completion = done->get_future();
     result->addCallback([done](c10::ivalue::Future& /*result*/) { done->set_value(); });
-    pending_ = true;
-    polled_ = Clock::now();
-    while (completion.wait_for(Seconds(0.02)) != std::future_status::ready) poll(watch);
-    pending_ = false;
+    await(watch,
+          [&](Seconds limit) { return completion.wait_for(limit) == std::future_status::ready; });
     if (result->hasError()) disconnected(result->tryRetrieveErrorMessage());
+  }
+
+  /// ORs `words` over all ranks, in ceil(log2 N) rounds.
+  void disseminate(std::span<std::uint64_t> words, Watch& watch) {
+    if (pending_) throw AbortedError("this rank gave up");
+    c10d::Backend& all = group(everyone_, watch);
+    if (!dissemination_) dissemination_ = std::make_unique<Dissemination>();
+    translated([&] { dissemination_->start(all, words); });
+    await(watch, [&](Seconds limit) { return dissemination_->wait_for(limit); });
+    if (const auto& failure = dissemination_->failure()) disconnected(*failure);
+    std::ranges::copy(dissemination_->result(), words.begin());
   }
 
   /// Throws if a peer has left a notice. Short waits, which are nearly all, do not ask the store.
@@ -125,6 +138,14 @@ class Links {
     } catch (const std::exception& error) {
       throw BackendError(cat("c10d failed: ", error.what()));
     }
+  }
+
+  template <class EndsWithin>
+  void await(Watch& watch, EndsWithin ends_within) {
+    pending_ = true;
+    polled_ = Clock::now();
+    while (!ends_within(Seconds(0.02))) poll(watch);
+    pending_ = false;
   }
 
   void poll(Watch& watch) {
@@ -159,6 +180,7 @@ class Links {
   int rank_;
   std::vector<int> everyone_;
   std::vector<std::pair<std::vector<int>, Group>> groups_;
+  std::unique_ptr<Dissemination> dissemination_;
   Clock::time_point polled_ = Clock::now();
   bool pending_ = false;
 };

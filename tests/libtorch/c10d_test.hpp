@@ -1,0 +1,143 @@
+#pragma once
+
+// The c10d backend's step record and byte count. It needs few of PyTorch's headers, so it can be
+// compiled alone in less time than torch_test.cpp, which includes it.
+
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include <atomic>
+#include <barrier>
+#include <latch>
+#include <optional>
+#include <vector>
+
+#include "gradsync/backend/c10d.hpp"
+#include "gradsync/backend/threads.hpp"
+
+#define DOCTEST_CONFIG_NO_SHORT_MACRO_NAMES  // c10 has a CHECK of its own
+#include <doctest/doctest.h>
+
+namespace c10d_test {
+
+using gradsync::Seconds;
+using gradsync::Watch;
+using gradsync::backend::C10d;
+using gradsync::backend::Threads;
+using Work = c10::intrusive_ptr<c10d::Work>;
+
+struct Calls {
+  std::atomic<int> sends = 0;
+  std::atomic<int> all_reduces = 0;
+};
+
+struct CountingGloo : c10d::ProcessGroupGloo {
+  using ProcessGroupGloo::ProcessGroupGloo;
+
+  Work send(std::vector<at::Tensor>& tensors, int peer, int tag) override {
+    ++calls->sends;
+    return ProcessGroupGloo::send(tensors, peer, tag);
+  }
+  Work allreduce(std::vector<at::Tensor>& tensors, const c10d::AllreduceOptions& options) override {
+    ++calls->all_reduces;
+    return ProcessGroupGloo::allreduce(tensors, options);
+  }
+
+  Calls* calls = nullptr;
+};
+
+/// Calls `body(backend, calls)` on a thread for each rank, with the backend open.
+template <class Body>
+void on_gloo(int size, Body body) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  gradsync::run_threads(size, [&](const Threads& end) {
+    Calls calls;
+    const auto connect = [&](const C10d::Store& keys, int rank, int ranks, auto timeout) {
+      auto options = CountingGloo::Options::create(timeout);
+      options->devices = {CountingGloo::createDeviceForInterface("lo")};
+      auto group = c10::make_intrusive<CountingGloo>(keys, rank, ranks, options);
+      group->calls = &calls;
+      return group;
+    };
+    std::optional<C10d> backend(std::in_place, store, end.rank(), size, connect);
+    Watch watch;
+    backend->open(watch);
+    body(backend, calls);
+  });
+}
+
+DOCTEST_TEST_CASE("the step record takes ceil(log2 N) messages from each rank") {
+  for (const auto& [size, rounds] : {std::pair{1, 0}, {2, 1}, {3, 2}, {5, 3}, {8, 3}}) {
+    std::barrier done(size);
+    on_gloo(size, [&](std::optional<C10d>& gloo, const Calls& calls) {
+      Watch watch;
+      const auto combines_right = [&](std::size_t count) {
+        std::vector<std::uint64_t> words(count);
+        std::vector<std::uint64_t> expected(count);
+        for (std::size_t i = 0; i < count; ++i) {
+          words[i] = std::uint64_t{1} << (gloo->rank() + (i % 50));
+          expected[i] = ((std::uint64_t{1} << gloo->size()) - 1) << (i % 50);
+        }
+        gloo->combine_bits(words, watch);
+        return words == expected;
+      };
+      for (const std::size_t count : {3, 400, 1, 1}) DOCTEST_CHECK(combines_right(count));
+      DOCTEST_CHECK(calls.sends == 4 * rounds);
+      DOCTEST_CHECK(calls.all_reduces == 0);
+      DOCTEST_CHECK(combines_right(40'000));  // as the rows of a large sparse table
+      DOCTEST_CHECK(calls.all_reduces == 1);
+      done.arrive_and_wait();
+    });
+  }
+}
+
+DOCTEST_TEST_CASE("a rank whose connections close is named by all that wait for the record") {
+  std::barrier ready(8);
+  std::latch told(7);
+  on_gloo(8, [&](std::optional<C10d>& gloo, const Calls& /*calls*/) {
+    ready.arrive_and_wait();
+    if (gloo->rank() == 2) return gloo.reset();
+    Watch watch({.deadline = Seconds(60)});
+    std::uint64_t word = 1;
+    DOCTEST_CHECK_THROWS_WITH_AS(gloo->combine_bits({&word, 1}, watch),
+                                 doctest::Contains("went away"), gradsync::PeerError);
+    told.arrive_and_wait();
+  });
+}
+
+DOCTEST_TEST_CASE("the wait for the record ends at a notice, and at the deadline") {
+  for (const bool leaves : {true, false}) {
+    std::latch over(3);
+    on_gloo(3, [&](std::optional<C10d>& gloo, const Calls& /*calls*/) {
+      Watch watch({.deadline = Seconds(leaves ? 60 : 0.3), .log = [](std::string_view) {}});
+      std::uint64_t word = 1;
+      if (gloo->rank() == 1) {
+        if (leaves) gloo->abort("a test");
+      } else if (leaves) {
+        DOCTEST_CHECK_THROWS_WITH_AS(gloo->combine_bits({&word, 1}, watch), "rank 1 left: a test",
+                                     gradsync::PeerError);
+      } else {
+        DOCTEST_CHECK_THROWS_AS(gloo->combine_bits({&word, 1}, watch), gradsync::TimeoutError);
+      }
+      over.arrive_and_wait();
+    });
+  }
+}
+
+DOCTEST_TEST_CASE("the c10d backend counts its padded slices and the tree of its broadcast") {
+  std::barrier done(5);
+  on_gloo(5, [&](std::optional<C10d>& gloo, const Calls& /*calls*/) {
+    Watch watch;
+    std::vector<float> values(11, 1);
+    const gradsync::View view = values;
+    gloo->all_reduce({&view, 1}, 1, watch);
+    const std::size_t slices = sizeof(float) * 3 * 4 * 2;  // of three floats, to four peers, twice
+    DOCTEST_CHECK(gloo->total_bytes_sent() == slices);
+    gloo->broadcast(view, 4, watch);
+    const std::size_t children = gloo->rank() == 4 ? 3 : gloo->rank() == 0 ? 1 : 0;
+    DOCTEST_CHECK(gloo->total_bytes_sent() == slices + (children * view.bytes()));
+    done.arrive_and_wait();
+  });
+}
+
+}  // namespace c10d_test
