@@ -1,0 +1,164 @@
+"""Connects a private Gloo group, also on a cluster that was set up for NCCL alone."""
+
+import ctypes
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from gradsync.errors import BackendError
+
+_IFF_UP_AND_RUNNING = 0x1 | 0x40
+# Where the address lies in a `sockaddr_in` and a `sockaddr_in6`.
+_ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
+
+
+@dataclass(frozen=True)
+class Interface:
+    """One address of a network interface."""
+
+    name: str
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address
+    up: bool = True
+
+
+def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """Collective. Obeys GLOO_SOCKET_IFNAME, else NCCL_SOCKET_IFNAME, else Gloo's default."""
+    gloo: Any = dist.ProcessGroupGloo
+    tried = "its default interface"
+    try:
+        # Every rank leaves its host, since the environment may differ between them.
+        store.set(f"host/{rank}", _host())
+        name, tried = _choose(store, size, timeout)
+        if name is None:
+            return gloo(store, rank, size, timeout)
+        options = gloo._Options()
+        options._timeout = timeout
+        options._devices = [gloo.create_device(interface=name)]
+        return gloo(store, rank, size, options)
+    except (RuntimeError, OSError) as error:
+        raise BackendError(
+            f"rank {rank} (of {size}) could not connect Gloo over {tried}. gradsync needs Gloo for "
+            "its step record, even beside NCCL. Set GLOO_SOCKET_IFNAME to an interface on which "
+            f"all ranks reach each other. The cause: {error}"
+        ) from error
+
+
+def _choose(store: Any, size: int, timeout: timedelta) -> tuple[str | None, str]:
+    """An interface, or None to leave the choice to Gloo, and what an error should call it."""
+    own = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    if len(own) > 1:  # PyTorch ignores a shorter one
+        return None, f"{own!r}, which GLOO_SOCKET_IFNAME names"
+    pattern = os.environ.get("NCCL_SOCKET_IFNAME")
+    # One that matches nothing is for NCCL to refuse: a job on CPUs may just have inherited it.
+    if pattern and (name := first_match(pattern, interfaces())):
+        return name, f"{name!r}, which matches NCCL_SOCKET_IFNAME={pattern}"
+    address = _default_address()
+    if not address.is_loopback or _on_one_host(store, size, timeout):
+        names = [repr(one.name) for one in interfaces() if one.address == address]
+        return None, f"{names[0] if names else 'the interface'} with its default address, {address}"
+    name = outward(interfaces())
+    if name is None:
+        raise OSError("the ranks are on several hosts, and only loopback is up on this one.")
+    return name, f"{name!r}, which was chosen because Gloo's default is loopback"
+
+
+def first_match(pattern: str, candidates: Sequence[Interface]) -> str | None:
+    """Reads `pattern` as NCCL does: prefixes, whole names after `=`, exclusions after `^`.
+
+    Like NCCL it takes the system's order, and not the pattern's. But loopback and link-local
+    addresses come last, since a pattern such as `^docker` is not meant to choose them.
+    """
+    excludes = pattern.startswith("^")
+    exact = pattern.removeprefix("^").startswith("=")
+    entries = pattern.removeprefix("^").removeprefix("=").split(",")
+    names = tuple(name for entry in entries if (name := entry.partition(":")[0]))
+
+    def listed(name: str) -> bool:
+        return not names or (name in names if exact else name.startswith(names))
+
+    matches = [one for one in candidates if one.up and listed(one.name) != excludes]
+    matches.sort(key=lambda one: (one.address.is_link_local, one.address.is_loopback))
+    return matches[0].name if matches else None
+
+
+def outward(candidates: Sequence[Interface]) -> str | None:
+    """NCCL's own preference: InfiniBand, then all but the bridges of containers, then those."""
+    usable = [one for one in candidates if not one.address.is_loopback]
+    usable = [one for one in usable if not one.address.is_link_local] or usable
+    choices = (first_match(pattern, usable) for pattern in ("ib", "^docker,virbr", "docker,virbr"))
+    return next(filter(None, choices), None)
+
+
+class _IfAddrs(ctypes.Structure):
+    """The first fields of `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def interfaces() -> list[Interface]:
+    """This host's IP addresses, in the order of `getifaddrs`, which NCCL and Gloo follow too."""
+    if sys.platform != "linux":  # the structures differ, and there is no NCCL
+        return []
+    libc = ctypes.CDLL(None, use_errno=True)
+    head = ctypes.c_void_p()
+    if libc.getifaddrs(ctypes.byref(head)) != 0:
+        raise OSError(ctypes.get_errno(), "could not list the network interfaces")
+    found = []
+    try:
+        place = head.value
+        while place:
+            entry = _IfAddrs.from_address(place)
+            family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
+            if part := _ADDRESS_BYTES.get(family):
+                address = ipaddress.ip_address(ctypes.string_at(entry.address, part.stop)[part])
+                up = entry.flags & _IFF_UP_AND_RUNNING == _IFF_UP_AND_RUNNING
+                found.append(Interface(os.fsdecode(entry.name), address, up))
+            place = entry.next
+    finally:
+        libc.freeifaddrs(head)
+    return found
+
+
+def _default_address() -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Gloo's default: the first address of the host's name that can be bound, or else loopback."""
+    try:
+        entries = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        entries = []
+    for family, kind, _, _, address in entries:
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.bind(address)
+        except OSError:
+            continue
+        return ipaddress.ip_address(address[0])
+    return ipaddress.ip_address("127.0.0.1")
+
+
+def _host() -> str:
+    """The same for processes that share a loopback interface."""
+    try:
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return kernel + os.readlink("/proc/self/ns/net")
+    except OSError:
+        return socket.gethostname()
+
+
+def _on_one_host(store: Any, size: int, timeout: timedelta) -> bool:
+    keys = [f"host/{rank}" for rank in range(size)]
+    store.wait(keys, timeout)
+    own = _host().encode()
+    return all(store.get(key) == own for key in keys)
