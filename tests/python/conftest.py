@@ -1,18 +1,30 @@
-"""A test that is marked `any_device` has a second form, on CUDA tensors: `pytest -m cuda`."""
+"""Gives each test a form for each device that it runs on: `pytest -m cuda`, or `-m sim`."""
+
+import os
 
 import pytest
 import ranks
 import torch
 
+# Counting devices does not start CUDA, which would not survive the forks.
+NO_GPU = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="there is no GPU")
+NO_SIMULATOR = pytest.mark.skipif(
+    "GRADSYNC_SIM_LIBRARY" not in os.environ, reason="accelerator/run.sh builds the device"
+)
+CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, NO_GPU])
+SIM = pytest.param("sim", marks=[pytest.mark.sim, NO_SIMULATOR])
+
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.get_closest_marker("any_device"):
-        # Counting devices does not start CUDA, which would not survive the forks.
-        no_gpu = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="there is no GPU")
-        cuda = pytest.param("cuda", marks=[pytest.mark.cuda, no_gpu])
-        metafunc.parametrize("_device", ["cpu", cuda], indirect=True)
+    test = metafunc.definition
+    if test.get_closest_marker("any_device"):
+        metafunc.parametrize("_device", ["cpu", CUDA, SIM], indirect=True)
+    elif test.get_closest_marker("any_accelerator"):
+        metafunc.parametrize("_device", [CUDA, SIM], indirect=True)
+    elif test.path.parent.name == "accelerator":
+        metafunc.parametrize("_device", [SIM], indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def _device(request, monkeypatch):
-    monkeypatch.setattr(ranks, "ON_CUDA", getattr(request, "param", "cpu") == "cuda")
+    monkeypatch.setattr(ranks, "DEVICE", getattr(request, "param", "cpu"))

@@ -14,6 +14,7 @@ import warnings
 from dataclasses import dataclass
 
 import pytest
+import simulated
 import torch
 import torch._dynamo  # slow to import, so do it once, before the forks
 import torch.distributed as dist
@@ -21,7 +22,7 @@ from gradsync.torch import DistributedDataParallel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-ON_CUDA = False  # conftest.py sets it for each test
+DEVICE = "cpu"  # conftest.py sets it for each test
 PATIENCE = int(
     os.environ.get("GRADSYNC_TEST_PATIENCE", "240")
 )  # seconds until a test counts as hanging
@@ -34,13 +35,18 @@ class Rank:
     world: int
     oracle: object  # a Gloo group that gradsync knows nothing of
 
+    @property
+    def gpu(self):
+        """`torch.cuda`, or `torch.sim`."""
+        return getattr(torch, DEVICE)
+
     def wrap(self, module, **options):
         return DistributedDataParallel(module, **{"bucket_cap_mb": 0.0003, **options})
 
     def batch(self, seed, *shape):
         generator = torch.Generator("cpu").manual_seed(100 * seed + self.rank)
         values = torch.randn(*(shape or (4, D)), generator=generator, device="cpu")
-        return values.to(torch.get_default_device())
+        return to_device(values)
 
     def gather(self, value):
         values = [None] * self.world
@@ -87,6 +93,11 @@ class Rank:
             one.zero_grad()
             loss(one(self.batch(seed), *args)).backward()
         self.assert_reduced(model, twin, **how)
+
+
+def to_device(tensor):
+    """With no wait of the host, which would order the streams and so hide a race."""
+    return tensor.to(torch.get_default_device(), non_blocking=True)
 
 
 def wide(tensor):
@@ -168,19 +179,32 @@ def _use_gpu(rank, world):
     torch.backends.cudnn.allow_tf32 = False
 
 
-def _rank_main(test, rank, world, grouped, store, results, finished):
+def _use_simulator(rank, grouped, folder):
+    os.environ["GRADSYNC_SIM_FOLDER"] = folder
+    simulated.install()
+    simulated.set_device(rank % simulated.device_count())
+    if grouped:
+        simulated.attach(dist.group.WORLD)
+    torch.set_default_device(f"sim:{simulated.current_device()}")
+
+
+def _rank_main(test, rank, world, grouped, folder, results, finished):
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         oracle = None
         if grouped:
-            dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
             oracle = dist.new_group(backend="gloo")
-        if ON_CUDA:
+        if DEVICE == "cuda":
             _use_gpu(rank, world)
+        if DEVICE == "sim":
+            _use_simulator(rank, grouped, folder)
         torch.manual_seed(0)
         test(Rank(rank, world, oracle))
+        if DEVICE == "sim":
+            simulated.run_queued_work()
         results.put((rank, None))
     except BaseException:
         results.put((rank, traceback.format_exc()))
@@ -192,7 +216,7 @@ def run_on_ranks(test, world, *, grouped=True, lost=()):
     context = multiprocessing.get_context("fork")
     results = context.Queue()
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (world, grouped, f"{folder}/store", results, context.Event())
+        arguments = (world, grouped, folder, results, context.Event())
         ranks = [
             context.Process(target=_rank_main, args=(test, r, *arguments)) for r in range(world)
         ]
@@ -207,7 +231,7 @@ def run_on_ranks(test, world, *, grouped=True, lost=()):
                         pytest.fail(f"on rank {rank}:\n{failure}", pytrace=False)
                     waiting.discard(rank)
                 for rank in waiting:
-                    assert ranks[rank].exitcode is None, f"rank {rank} crashed"
+                    assert ranks[rank].exitcode is None, f"rank {rank} crashed: see its stderr"
                 assert time.monotonic() < limit, f"ranks {waiting} hang"
         finally:
             for process in ranks:

@@ -5,4 +5,4 @@ source "$(dirname "$0")/environment.sh"
 need pytest
 install_gradsync
 cd "$root/tests/python"
-exec python -m pytest -q -m "not cuda" "$@"
+exec python -m pytest -q -m "not cuda and not sim" "$@"

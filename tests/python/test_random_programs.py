@@ -10,12 +10,14 @@ import random
 from dataclasses import dataclass
 
 import pytest
+import ranks
 import torch
 from ranks import BoomError, D, boom, linear, loss, reentrant, run_on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "8"))
+SIMULATED_SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "2"))  # its operators are slow
 STEPS = 14
 
 
@@ -233,7 +235,8 @@ class Program:
 def test_any_program_gives_the_mean_of_the_twins(world):
     def test(r):
         reports = []
-        for seed in range(1000 * world, 1000 * world + SEEDS):
+        seeds = SIMULATED_SEEDS if ranks.DEVICE == "sim" else SEEDS
+        for seed in range(1000 * world, 1000 * world + seeds):
             try:
                 reports += Program(r, seed).run()
             except BaseException as error:
