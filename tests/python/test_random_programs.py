@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "8"))
-SIMULATED_SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "2"))  # its operators are slow
+SIMULATED_SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "4"))  # its operators are slow
 STEPS = 14
 
 
@@ -233,6 +233,9 @@ class Program:
 @pytest.mark.any_device
 @pytest.mark.parametrize("world", [1, 2, 3])
 def test_any_program_gives_the_mean_of_the_twins(world):
+    if ranks.DEVICE == "sim" and world != 2 and "GRADSYNC_TEST_SEEDS" not in os.environ:
+        pytest.skip("to save time, unless GRADSYNC_TEST_SEEDS is set")
+
     def test(r):
         reports = []
         seeds = SIMULATED_SEEDS if ranks.DEVICE == "sim" else SEEDS
