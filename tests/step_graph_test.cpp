@@ -66,6 +66,22 @@ TEST_CASE("a captured step is replayed on new gradients, between ordinary steps"
   });
 }
 
+TEST_CASE("a replay reports the captured step, and not an ordinary one in between") {
+  once([] {
+    FixedModel model(backend::Nccl(backend::Threads{}));
+    model.warm_up();
+    StepGraph graph(model.reducer, model.queue, [&] { model.step(); });
+    const StepReport captured = model.reducer.report();
+    check_throws<UsageError>("got no gradient", [&] { model.step(1); });
+    CHECK(model.reducer.report().outcome == Outcome::rejected);
+    const StepReport& replayed = graph.replay(model.queue);
+    CHECK(replayed.outcome == Outcome::reduced);
+    CHECK(replayed.step == captured.step + 2);
+    CHECK(replayed.total_weight == 1);
+    CHECK(replayed.buckets.back().overlapped == captured.buckets.back().overlapped);
+  });
+}
+
 TEST_CASE("replays clip and feed errors back exactly as ordinary steps do" *
           doctest::test_suite("ranks")) {
   once([] {

@@ -31,6 +31,12 @@ class BufferSync {
   /// still need what forward saw. `root` is the same on every rank.
   void apply(int root = 0, Stream stream = {}) { set_->synchronize(root, stream, true); }
 
+  /// The same after a reducer's `step`, from the lowest rank that had data in it. All ranks know
+  /// that one already, so on a GPU the hosts exchange nothing.
+  void apply(const StepReport& step, Stream stream = {}) {
+    set_->synchronize(detail::first_rank_with_data(step, size()), stream, true, true);
+  }
+
   /// Collective: copies every buffer that is not local from `root`, and counts changes from there.
   /// Call it after loading a checkpoint, which a sum of changes would count once for each rank.
   void broadcast(int root = 0, Stream stream = {}) { set_->synchronize(root, stream, false); }

@@ -84,7 +84,7 @@ class StepGraph {
       step_->channel().fail(std::current_exception());  // the peers are about to wait for a record
       throw;
     }
-    device_->begin_capture();
+    device_->capture_.begin();
     try {
       step();
       if (step_->report().step != number) throw UsageError("a StepGraph must finish one step.");
@@ -96,7 +96,7 @@ class StepGraph {
     cudaGraph_t captured = nullptr;
     const cudaError_t ended = cudaStreamEndCapture(native(stream), &captured);
     const Owned<cudaGraph_t> graph(captured);
-    owners_ = device_->end_capture();
+    owners_ = device_->capture_.end();
     if (error) {
       (void)cudaGetLastError();
       const std::vector<int>& quitters = step_->report().abandoned_by;

@@ -5,5 +5,7 @@ set(gradsync_gpu_tests
   backend/nccl/collectives_test.cpp
   backend/nccl/reducer_test.cpp
   device/cuda/device_test.cpp
+  device/cuda/row_sums_test.cpp
   device/cuda/transfer_test.cpp
+  device/cuda/wire_test.cpp
   step_graph_test.cpp)

@@ -51,7 +51,42 @@ auto over(W wire, Threads end, std::vector<Parameter> model, Options options = {
 
 std::vector<float> copy_of(View view) { return {view.as<float>().begin(), view.as<float>().end()}; }
 
+/// Doubles what passes through it, which shows what does.
+struct Doubling {
+  bool repairs;
+  std::vector<bool>* runs;
+
+  [[nodiscard]] WireTraits traits() const { return {.name = "doubling", .repairs = repairs}; }
+  static std::size_t scratch_bytes(const BucketShape& shape) { return shape.count * sizeof(float); }
+  void reduce(Exchange& exchange) const {
+    runs->push_back(exchange.is_repair());
+    const View flat = exchange.scratch(exchange.shape().count, DType::f32);
+    exchange.gather(flat, 2 * exchange.local_scale());
+    exchange.all_reduce({&flat, 1}, exchange.common_scale());
+    exchange.scatter(flat);
+  }
+};
+
 }  // namespace
+
+TEST_CASE("late contributions pass through a wire only if it says that it repairs") {
+  for (const bool repairs : {false, true}) {
+    run_threads(2, [&](Threads end) {
+      std::vector<bool> runs;
+      Reducer reducer(letters(3), std::move(end), {}, bucketing::BySize{128, 128},
+                      precision::Native{Doubling{repairs, &runs}});
+      plain_step(reducer);
+      runs.clear();
+      give_all(reducer, 1);
+      if (reducer.rank() == 1) give(reducer, 2, 6);
+      CHECK(reducer.finish().late == Ids{2});
+      CHECK(value_of(reducer, 2) == (repairs ? 8 : 5));
+      CHECK(value_of(reducer, 1) == 2);
+      CHECK(value_of(reducer, 0) == 2);
+      CHECK(std::ranges::count(runs, true) == (repairs ? 1 : 0));
+    });
+  }
+}
 
 TEST_CASE("main grad keeps 256 bf16 micro-batches within 1e-5 of float64") {
   const double main = error_of_mean(2, 256, DType::bf16, [] { return precision::MainGrad{}; });

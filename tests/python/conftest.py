@@ -25,6 +25,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("_device", [SIM], indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """GRADSYNC_TEST_SHARD=1/4 keeps the second of each four tests."""
+    index, count = map(int, os.environ.get("GRADSYNC_TEST_SHARD", "0/1").split("/"))
+    items[:] = items[index::count]
+
+
 @pytest.fixture(autouse=True)
 def _device(request, monkeypatch):
     monkeypatch.setattr(ranks, "DEVICE", getattr(request, "param", "cpu"))

@@ -59,6 +59,19 @@ class Rank:
     def barrier(self):
         self.gather(None)
 
+    @contextlib.contextmanager
+    def logged(self):
+        """Gives a list, which has the lines of the standard error when the block ends."""
+        lines, before = [], os.dup(2)
+        with tempfile.TemporaryFile("w+") as file:
+            os.dup2(file.fileno(), 2)
+            try:
+                yield lines
+            finally:
+                os.dup2(before, 2)
+                file.seek(0)
+                lines += file.read().splitlines()
+
     def means(self, gradients, weight=1):
         """The weighted mean of each, in float64, or None where no rank with a weight has one."""
         everyone = self.gather((weight, arrays(gradients)))

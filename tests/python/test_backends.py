@@ -9,9 +9,7 @@ from pathlib import Path
 import gradsync
 import pytest
 import torch
-import torch.distributed as dist
 from gradsync.torch import _process
-from gradsync.torch._overlap import Overlap
 from ranks import D, Net, linear, loss, mlp, on_ranks
 from torch import nn
 
@@ -60,32 +58,6 @@ def test_collectives_in_backward_do_not_disturb_a_step(r):
     model, twin = r.pair(Net(forward, a=linear(), b=linear()))
     for step in range(5):
         r.step(model, twin, step, step)
-
-
-@on_ranks(2)
-def test_on_a_gpu_overlap_ends_at_the_first_sign_of_other_collectives(r):
-    gpu = torch.device("cuda")
-    overlap = Overlap(mlp(), gpu, None)
-    overlap.start_watching()
-    overlap.stop_watching()
-    dist.all_reduce(torch.ones(1))  # between steps
-    overlap.start_watching()
-    overlap.stop_watching()
-    assert overlap.allowed(has_hook=False)
-    overlap.start_watching()
-    dist.all_reduce(torch.ones(1))
-    overlap.stop_watching()
-    assert not overlap.allowed(has_hook=False)
-    assert not Overlap(nn.SyncBatchNorm(D), gpu, None).allowed(has_hook=False)
-    assert Overlap(nn.SyncBatchNorm(D), gpu, True).allowed(has_hook=False)
-
-
-@on_ranks(2)
-def test_overlap_can_be_switched_off(r):
-    model = r.wrap(mlp(), overlap=False)
-    for step in range(3):
-        loss(model(r.batch(step))).backward()
-    assert not any(bucket.overlapped for bucket in model.report().buckets)
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])

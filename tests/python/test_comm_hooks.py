@@ -4,12 +4,12 @@ import gradsync
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BoomError, D, Net, linear, loss, mlp, on_ranks, reentrant
+from ranks import BoomError, D, Net, assert_close, linear, loss, mlp, on_ranks, reentrant
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 
-@pytest.mark.parametrize("overlap", [None, True])
+@pytest.mark.parametrize("overlap", [None, True, False])
 @on_ranks(3)
 def test_the_stock_fp16_hook_runs_and_late_parts_are_still_repaired(r, overlap):
     def forward(m, x, repeats):
@@ -26,7 +26,35 @@ def test_the_stock_fp16_hook_runs_and_late_parts_are_still_repaired(r, overlap):
     assert torch.equal(net.cell.weight.grad, net.cell.weight.grad.half().float())
     model.set_weight(r.rank + 1)
     r.step(model, twin, 3, 1 + r.rank, tol=2e-3, weight=r.rank + 1)
-    assert bool(model.report().late) == bool(overlap)
+    assert bool(model.report().late) == (overlap is not False)
+
+
+@on_ranks(2)
+def test_late_parts_pass_through_the_hook_in_a_bucket_that_is_not_the_last(r):
+    def forward(m, x, repeats):
+        x = m.stem(x)
+        for _ in range(repeats):
+            x = reentrant(m.cell, x)
+        return x
+
+    def keep_local(seen, bucket):
+        seen.append(bucket.is_last())
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    net = Net(forward, stem=linear(), cell=linear())
+    (model, twin), seen = r.pair(net, bucket_cap_mb=0.0002), []
+    model.register_comm_hook(seen, keep_local)
+    for step, repeats in enumerate([1, 1, 3]):
+        seen.clear()
+        for one in (model, twin):
+            one.zero_grad()
+            loss(one(r.batch(step), repeats)).backward()
+        for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+            assert_close(p.grad, q.grad, 1e-5)
+        assert seen.count(True) == 1
+    assert model.report().late
 
 
 @on_ranks(2)

@@ -55,6 +55,27 @@ def test_a_rank_can_take_part_in_inference_mode_and_train_afterwards(r):
     r.step(model, twin, 1)
 
 
+@pytest.mark.any_accelerator
+@on_ranks(2)
+def test_a_rank_that_has_joined_ends_with_the_state_of_one_with_data(r):
+    net = mlp()
+    net.register_buffer("steps", torch.zeros(1))
+    model, twin = r.pair(net)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(1 + 2 * r.rank):
+            twin.load_state_dict(net.state_dict())
+            net.steps += 1
+            for one in (model, twin):
+                one.zero_grad()
+                loss(one(r.batch(step))).backward()
+            optimizer.step()
+    r.assert_same_bits(list(net.state_dict().values()))
+    assert net.steps.item() == 3
+    for p, q in zip(net.parameters(), twin.parameters(), strict=True):
+        assert r.rank == 0 or torch.allclose(p, q - 0.1 * q.grad, atol=1e-6)
+
+
 @pytest.mark.parametrize("by_initial_size", [True, False])
 @pytest.mark.parametrize("generic", [False, True])
 @on_ranks(3)

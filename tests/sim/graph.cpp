@@ -9,7 +9,12 @@ using sim::Call;
 /// A graph's branches run on streams of its own, not on those that were captured.
 struct CUgraphExec_st {
   std::vector<CUgraph_st::Node> nodes;
+  std::vector<std::shared_ptr<void>> user_objects;
   std::map<cudaStream_t, cudaStream_t> lanes;
+};
+
+struct CUuserObject_st {
+  std::shared_ptr<void> object;
 };
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
@@ -23,13 +28,40 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* /*id*/, cudaGraph_t* graph,
+                                     const cudaGraphNode_t** /*dependencies*/,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** /*edges*/,
+#endif
+                                     size_t* /*count*/) {
+  *graph = Call()->stream(stream)->capture;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* result, void* address, cudaHostFn_t destroy,
+                                 unsigned /*references*/, unsigned /*flags*/) {
+  *result = new CUuserObject_st{{address, destroy}};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count,
+                                      unsigned flags) {
+  const Call call;
+  if (graph == nullptr || count != 1 || flags != cudaGraphUserObjectMove)
+    return cudaErrorInvalidValue;
+  graph->user_objects.push_back(std::move(object->object));
+  delete object;
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   const Call call;
   if (stream == nullptr || stream == cudaStreamLegacy || stream->capture != nullptr) {
     return cudaErrorStreamCaptureUnsupported;
   }
   ++call->handles;
-  stream->capture = new CUgraph_st{{}, stream, mode};
+  stream->capture = new CUgraph_st{{}, {}, stream, mode};
   return cudaSuccess;
 }
 
@@ -65,7 +97,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* result, cudaGraph_t graph,
                                  unsigned long long flags) {
   const Call call;
   ++call->handles;
-  *result = new CUgraphExec_st{graph->nodes, {}};
+  *result = new CUgraphExec_st{graph->nodes, graph->user_objects, {}};
   for (const auto& node : graph->nodes) {
     cudaStream_t& lane = (*result)->lanes[node.stream];
     if (lane == nullptr) lane = call->make_stream(node.stream->device);

@@ -46,13 +46,17 @@ cudaError_t wait_for_stream(cudaStream_t stream) {
   if (stream->capture != nullptr) {
     return misuse_of_capture(stream->capture, "the host waits for a stream that is being captured");
   }
+  if (sim::world().forbidden_by_capture("a wait for a stream"))
+    return cudaErrorStreamCaptureUnsupported;
   ++own_counts().syncs;
   sim::world().synchronize({stream, stream->clock});
   return cudaSuccess;
 }
 
+bool is_too_much(std::size_t bytes) { return bytes > std::size_t{1} << 30U && !sim::sizes_only(); }
+
 thread_local std::vector<std::string> open_ranges;
-thread_local cudaError_t last_error = cudaSuccess;  // only a failed cudaMalloc sets it
+thread_local cudaError_t last_error = cudaSuccess;  // only a failed allocation sets it
 
 }  // namespace
 
@@ -94,9 +98,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   const Call call;
   if (call->forbidden_by_capture("cudaMalloc")) return cudaErrorStreamCaptureUnsupported;
-  if (bytes > std::size_t{1} << 30U && !sim::sizes_only()) {
-    return last_error = cudaErrorMemoryAllocation;
-  }
+  if (is_too_much(bytes)) return last_error = cudaErrorMemoryAllocation;
   ++own_counts().allocations;
   *address = call->memory.allocate(bytes, sim::current_device);
   return cudaSuccess;
@@ -113,6 +115,7 @@ cudaError_t cudaFree(void* address) {
 
 cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream) {
   const Call call;
+  if (is_too_much(bytes)) return last_error = cudaErrorMemoryAllocation;
   *address = call->memory.allocate(bytes, call->stream(stream)->device);
   return cudaSuccess;
 }
@@ -143,6 +146,22 @@ cudaError_t cudaFreeHost(void* address) {
   call->pinned.erase(address);
   std::free(address);
   return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void* address, size_t /*bytes*/, unsigned /*flags*/) {
+  const Call call;
+  if (call->forbidden_by_capture("cudaHostRegister")) return cudaErrorStreamCaptureUnsupported;
+  call->pinned.insert(address);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* address) {
+  return Call()->pinned.erase(address) == 1 ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** result, void* address, unsigned /*flags*/) {
+  *result = address;
+  return Call()->pinned.contains(address) ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
@@ -233,10 +252,16 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return cudaSuccess;
 }
 
+void sim::fail_next_event(int device) {
+  Call()->failing_event.at(static_cast<std::size_t>(device)) = true;
+}
+
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const Call call;
   stream = call->stream(stream);
   if (stream->device != event->device) return cudaErrorInvalidResourceHandle;
+  if (std::exchange(call->failing_event.at(static_cast<std::size_t>(event->device)), false))
+    return cudaErrorUnknown;
   event->mark = {stream, stream->clock};
   event->recorded = std::chrono::steady_clock::now();
   event->capture = stream->capture;

@@ -72,6 +72,9 @@ std::vector<std::string> ranges();
 /// While a device is paused, none of its work runs, and freeing one of its communicators blocks.
 void pause(int device, bool paused);
 
+/// The device's next `cudaEventRecord` fails.
+void fail_next_event(int device);
+
 /// The next collective that the device runs ends in an asynchronous error. Its kernel hangs until
 /// the communicator is aborted, or else ends at once and leaves rubbish.
 void break_link(int device, bool hangs);

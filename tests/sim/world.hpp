@@ -49,6 +49,7 @@ struct CUgraph_st {
     std::size_t count = 0;
   };
   std::vector<Node> nodes;
+  std::vector<std::shared_ptr<void>> user_objects;
   cudaStream_t origin = nullptr;
   cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
   std::thread::id thread = std::this_thread::get_id();
@@ -99,6 +100,7 @@ struct World {
   std::deque<CUstream_st> streams;
   std::array<Counts, devices> counts{};
   std::array<bool, devices> paused{};
+  std::array<bool, devices> failing_event{};
   std::array<std::set<const void*>, devices> loaded;
   std::set<const void*> pinned;
   std::vector<std::string> ranges;

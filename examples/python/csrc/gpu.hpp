@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -26,12 +27,14 @@ class Gpu {
     // One of PyTorch's own, so that a communication hook's operators can run on it.
     stream_ = c10::impl::VirtualGuardImpl(device.type())
                   .getStreamFromGlobalPool(device, gpu.attr("high_priority").cast<bool>());
-    settings_ = {.device = device.index(),
-                 .stream = Stream(stream_->native_handle()),
-                 .allocator = [device](std::size_t bytes) { return allocate(bytes, device); },
-                 .config = gpu.attr("config").cast<std::map<std::string, int>>(),
-                 .network = gpu.attr("network").cast<std::string>(),
-                 .register_buffers = gpu.attr("register_buffers").cast<bool>()};
+    settings_ = {
+        .device = device.index(),
+        .stream = Stream(stream_->native_handle()),
+        .allocator = [ours = *stream_](std::size_t bytes,
+                                       Stream stream) { return allocate(bytes, stream, ours); },
+        .config = gpu.attr("config").cast<std::map<std::string, int>>(),
+        .network = gpu.attr("network").cast<std::string>(),
+        .register_buffers = gpu.attr("register_buffers").cast<bool>()};
   }
 
   /// Where collectives run.
@@ -46,7 +49,10 @@ class Gpu {
  private:
   using Make = decltype(&gradsync_nccl_backend);
 
-  static Buffer allocate(std::size_t bytes, at::Device device) {
+  static Buffer allocate(std::size_t bytes, Stream stream, c10::Stream ours) {
+    const at::Device device = ours.device();
+    c10::OptionalStreamGuard guard;
+    if (stream == Stream(ours.native_handle())) guard.reset_stream(ours);
     const auto tensor = std::make_shared<at::Tensor>(
         at::empty({static_cast<std::int64_t>(bytes)}, at::TensorOptions(at::kByte).device(device)));
     return {tensor, tensor->data_ptr()};

@@ -60,9 +60,10 @@ class Handle {
   }
 
   py::object report() {
-    const auto [step, text] = with([](Attachment& self) {
+    const auto [step, text, overlap_off] = with([](Attachment& self) {
       const StepReport& last = self.report();
-      return std::pair(last, self.has_report() ? self.reducer().explain() : "");
+      return std::tuple(last, self.has_report() ? self.reducer().explain() : "",
+                        self.overlap_off_because());
     });
     if (text.empty()) return py::none();
     py::list buckets;
@@ -76,7 +77,8 @@ class Handle {
                     "late"_a = step.late, "abandoned_by"_a = step.abandoned_by,
                     "joined"_a = step.joined, "bytes_sent"_a = step.bytes_sent,
                     "exposed"_a = step.exposed.count(), "hidden"_a = step.hidden.count(),
-                    "waited"_a = step.waited.count(), "buckets"_a = buckets, "text"_a = text);
+                    "waited"_a = step.waited.count(), "buckets"_a = buckets, "text"_a = text,
+                    "overlap_off"_a = overlap_off);
   }
 
   /// Whether every rank has joined.
@@ -121,6 +123,10 @@ void bind(py::module_& module) {
       .def("clear_main_grad", method(&Attachment::clear_main_grad))
       .def("main_grad", method(&Attachment::main_grad))
       .def("last_rank_with_data", method(&Attachment::last_rank_with_data))
+      .def("has_graph",
+           [](Handle& handle) {
+             return handle.with([](Attachment& self) { return self.has_graph(); });
+           })
       .def("take_part", [](Handle& handle) { handle.step(detail::Ending::normal); })
       .def("abandon", [](Handle& handle) { handle.step(detail::Ending::abandon); })
       .def("step_joined",

@@ -14,8 +14,8 @@ namespace gradsync::python {
 struct GpuSettings {
   int device = 0;
   Stream stream{};
-  /// PyTorch's caching allocator, which takes memory for its current stream.
-  std::function<Buffer(std::size_t)> allocator{};
+  /// PyTorch's caching allocator, for `stream` or for PyTorch's current one.
+  std::function<Buffer(std::size_t, Stream)> allocator{};
   /// Fields of the process group's `ncclConfig_t`, by PyTorch's names for them.
   std::map<std::string, int> config{};
   std::string network{};

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/adapters/torch/launch_order.hpp"
 #include "gradsync/adapters/torch/tensor.hpp"
 #include "gradsync/core/wire.hpp"
 #include "interpreter.hpp"
@@ -65,7 +66,7 @@ struct HookWire {
   std::optional<c10::Stream> stream;  ///< The exchange's.
 
   static constexpr WireTraits traits() noexcept {
-    return {.name = "a communication hook", .alignment = 1};
+    return {.name = "a communication hook", .alignment = 1, .repairs = true};
   }
   static std::size_t scratch_bytes(const BucketShape& /*shape*/) noexcept { return 0; }
 
@@ -77,6 +78,8 @@ struct HookWire {
     // A hook divides by the number of ranks itself.
     const double scale = exchange.local_scale() * exchange.common_scale() * shape.ranks();
     last->highest_sent = std::max(last->highest_sent, exchange.index());
+    const bool is_last = exchange.index() == last->index && !exchange.is_repair();
+    const detail::autograd::LaunchOrder::OwnCollectives own;
     const c10::OptionalStreamGuard on_stream(stream);
     python->call([&] {
       const py::call_guard<py::gil_scoped_release> released;
@@ -84,7 +87,7 @@ struct HookWire {
           [&](const at::Tensor& flat) { exchange.gather(view_of(flat), scale); }, released);
       const py::cpp_function scatter(
           [&](const at::Tensor& flat) { exchange.scatter(view_of(flat)); }, released);
-      (*run)(exchange.index(), exchange.index() == last->index, ids, shape.count,
+      (*run)(exchange.index(), is_last, ids, shape.count,
              detail::autograd::scalar_type(shape.dtype), gather, scatter,
              py::cpp_function([&] { return python->gave_up(); }));
     });

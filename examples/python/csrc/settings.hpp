@@ -7,12 +7,12 @@
 #include <chrono>
 #include <cstddef>
 #include <memory>
-#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "collectives.hpp"
 #include "gpu.hpp"
 #include "gradsync/adapters/torch/attachment.hpp"
 #include "gradsync/backend/c10d.hpp"
@@ -64,9 +64,9 @@ inline void choose_policies(Settings& settings, const py::object& setup, const G
     const auto last = std::make_shared<LastBucket>();
     settings.bucketing = WholeTensors{caps, last};
     settings.wire = HookWire{python, share(hook), last, gpu.stream()};
-    settings.end_step = [last, then = std::move(settings.end_step)](bool is_root) {
+    settings.end_step = [last, then = std::move(settings.end_step)](bool is_root, bool in_place) {
       last->end_step();
-      return then(is_root);
+      return then(is_root, in_place);
     };
     settings.shares_its_channel = true;
     return;
@@ -87,24 +87,31 @@ inline Settings settings_of(const py::object& setup, const Gpu& gpu,
   if (setup.attr("weighted").cast<bool>()) settings.options.reduction = Reduction::weighted_mean;
   settings.options.wait.deadline = Seconds(setup.attr("deadline").cast<double>());
   settings.options.wait.interrupted = [python] { return python->interrupted(); };
+  if (!setup.attr("overlap").cast<bool>()) settings.options.launch = Launch::manual;
+  settings.warns_of_manual_launch = true;
   const auto place = setup.attr("place").cast<std::string>();
   if (place == "copy") settings.place = Place::copy;
   if (place == "main_grad") settings.place = Place::main_grad;
 
   settings.rethrow = [python] { python->raise(); };
   settings.begin_step = [python, call = share(setup.attr("begin_step"))] {
-    return python->call([&] { return (*call)().cast<bool>(); });
+    const LaunchOrder::OwnCollectives own;  // PyTorch's `Join` has one here
+    python->call([&] { (*call)(); });
+  };
+  settings.list_buffers = [python, call = share(setup.attr("list_buffers"))] {
+    return python->call([&] { return named_tensors((*call)()); });
   };
   settings.take_added_mark = [python, call = share(setup.attr("take_added_mark"))](std::size_t i) {
     return python->call([&] { return (*call)(i).cast<bool>(); });
   };
-  settings.end_step = [python, call = share(setup.attr("end_step"))](bool is_root) {
-    return python->call([&] {
-      const py::object buffers = (*call)(is_root);
-      return buffers.is_none() ? std::nullopt : std::optional(named_tensors(buffers));
-    });
+  settings.end_step = [python, call = share(setup.attr("end_step"))](bool is_root, bool in_place) {
+    return python->call([&] { return named_tensors((*call)(is_root, in_place)); });
   };
   choose_policies(settings, setup, gpu, python);
+  if (const py::object group = setup.attr("group"); !group.is_none()) {
+    settings.ranks = group.attr("ranks").cast<std::vector<int>>();
+    if (gpu.stream() || settings.shares_its_channel) CollectiveWatcher::start();
+  }
   return settings;
 }
 

@@ -18,9 +18,9 @@ namespace gradsync {
 
 /// The settings of a `TorchReducer`. They must be the same on every rank.
 struct TorchOptions {
-  /// With `Launch::manual`, buckets wait for the end of backward: choose it on a GPU if other
-  /// collectives run in backward. `broadcast_parameters` also copies the buffers that are not
-  /// local.
+  /// With `Launch::manual`, buckets wait for the end of backward: choose it on a GPU if
+  /// collectives other than a `TorchReducer`'s run in backward. `broadcast_parameters` also copies
+  /// the buffers that are not local.
   Options reducer{.broadcast_parameters = true};
   /// Sum in fp32 outside `.grad`, which stays empty. See `TorchReducer::main_grad`.
   bool main_grad = false;
@@ -49,7 +49,10 @@ class TorchReducer {
                       .bucketing = std::move(bucketing),
                       .wire = std::move(wire)};
     if (!buffers->all.empty()) {
-      settings.end_step = [buffers](bool /*is_root*/) { return buffers->writable(true); };
+      settings.list_buffers = [buffers] { return buffers->all; };
+      settings.end_step = [buffers](bool /*is_root*/, bool in_place) {
+        return buffers->writable(!in_place);
+      };
     }
     attachment_ = Attachment::create(members_, std::move(backend), std::move(settings));
     buffers_ = buffers;

@@ -31,6 +31,8 @@ struct NcclOptions {
   /// For the backend's communicator: CTA limits, the network and so on. Start from
   /// `NCCL_CONFIG_INITIALIZER`. The constructor copies the strings, and `blocking` is ignored.
   std::optional<ncclConfig_t> config{};
+  /// Where the memory for late gradients and sparse rows comes from. See `CudaDevice`.
+  CudaStreamAllocator stream_allocator{};
 };
 
 namespace backend {
@@ -147,7 +149,7 @@ class Nccl {
   Nccl(Peers peers, NcclOptions options)
       : connection_(std::make_unique<detail::gpu::Connection>(
             std::move(peers), options.device, options.stream, std::move(options.allocator),
-            detail::gpu::NcclConfig(options.config))),
+            std::move(options.stream_allocator), detail::gpu::NcclConfig(options.config))),
         registered_(options.register_buffers) {}
 
   static Peers over_host(Any host) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "gradsync/core/outside_capture.hpp"
 #include "gradsync/core/row_sums.hpp"
 #include "gradsync/core/view.hpp"
 
@@ -105,6 +106,9 @@ class Device {
   /// For gradsync's own devices: kernels for sparse rows, made at set-up. With none, such rows are
   /// added by `transfer`.
   virtual std::unique_ptr<detail::RowSums> make_row_sums(Stream /*stream*/) { return nullptr; }
+
+  /// For gradsync's own devices. With none, a framework cannot capture a step.
+  virtual detail::OutsideCapture* outside_capture() noexcept { return nullptr; }
 };
 
 }  // namespace gradsync

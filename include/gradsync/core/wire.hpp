@@ -20,6 +20,9 @@ struct WireTraits {
   bool host_only = false;       ///< It reads memory with host code.
   /// In the flat form, each piece and each rank's slice begins at a multiple of this many elements.
   std::size_t alignment = 8;
+  /// Late contributions pass through it too, and not through a plain all-reduce: it runs again on
+  /// each bucket that has any. It must use `gather` and `scatter`, and no residual.
+  bool repairs = false;
 };
 
 /// A bucket in its flat form: its pieces one after another, padded, in one slice for each rank.
@@ -62,6 +65,8 @@ class Exchange {
   /// The bucket's position in the plan, and its pieces.
   [[nodiscard]] virtual std::size_t index() const noexcept = 0;
   [[nodiscard]] virtual std::span<const Piece> pieces() const noexcept = 0;
+  /// With `WireTraits::repairs`: `gather` now gives only the late parts, and `scatter` adds.
+  [[nodiscard]] virtual bool is_repair() const noexcept { return false; }
 
   /// This rank's weight, relative to the largest: from 0 to 1.
   [[nodiscard]] virtual double local_scale() const noexcept = 0;

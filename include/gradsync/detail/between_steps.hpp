@@ -29,6 +29,21 @@ class BetweenSteps {
     return launcher_.protocol().last_rank_with_data();
   }
 
+  /// Whether the last `wait` threw on every rank, and left the reducer able to go on.
+  [[nodiscard]] bool was_rejected() const noexcept {
+    return phase_ == Phase::idle && peers_throw_too_;
+  }
+
+  /// Before `start_finish`.
+  void set_note(AdapterNote note) {
+    const Lock lock = enter("a note", Phase::open);
+    parts_.declared.note = note;
+  }
+  /// Of the last step.
+  [[nodiscard]] CombinedNote combined_note() noexcept {
+    return launcher_.protocol().combined_note();
+  }
+
   bool has_gradient(ParamId id) {
     const Lock lock = enter(id, "has_gradient", Phase::finishing);
     return phase_ == Phase::idle && parts_.intake[id].filled;
@@ -114,7 +129,7 @@ class BetweenSteps {
 
   /// From now on each step must repeat the last one: its plan, its used set and its ranks.
   void pin() {
-    const Lock lock = enter("capturing a step", Phase::idle);
+    const Lock lock = enter("capturing a step", Phase::open);
     if (last_report_.outcome != Outcome::reduced || last_report_.replanned) {
       throw UsageError(
           "a step can be captured only after one that was reduced and kept its plan. "
@@ -128,19 +143,35 @@ class BetweenSteps {
     --parts_.pinned;
   }
 
+  /// For a graph that is replayed without our knowledge: from now on no gradient moves. Returns
+  /// the other memory that a step uses, which a later plan may replace.
+  Owner fix_addresses() {
+    const Lock lock = enter("capturing a step", Phase::open);
+    parts_.intake.promise_addresses();
+    return parts_.schedule.scratch_owner();
+  }
+
+  /// The step's first collective waits for `stream`, and so joins its capture.
+  void follow(Stream stream) {
+    const Lock lock = enter("capturing a step", Phase::open);
+    parts_.intake.streams().use(stream);
+  }
+
   /// What the host knows of the gradients after a captured step, and so after each replay of it.
   struct Aftermath {
     std::vector<bool> filled;
     bool has_result = false;
     bool measured = false;
     double loss_scale = 1;
+    StepReport report;
   };
 
   /// Queues all that the last step has put off, and makes `stream` wait for it.
   Aftermath settle(Stream stream) {
     const Lock lock = enter("ending a capture", Phase::idle);
     communicate("a capture", stream, [&] { parts_.finalizer.settle_residuals(); });
-    Aftermath aftermath{{}, has_result_, parts_.finalizer.measured(), parts_.declared.loss_scale};
+    Aftermath aftermath{
+        {}, has_result_, parts_.finalizer.measured(), parts_.declared.loss_scale, last_report_};
     for (ParamId id = 0; id < parts_.model.size(); ++id) {
       aftermath.filled.push_back(parts_.intake[id].filled);
     }
@@ -156,9 +187,12 @@ class BetweenSteps {
       throw UsageError("a replay keeps the weight and the loss scale that were captured.");
     }
     parts_.channel.check();
+    const auto began = Clock::now();
+    Seconds queuing{};
     try {
       communicate("a replay", stream, [&] { parts_.finalizer.settle_residuals(); });
       launch();
+      queuing = Clock::now() - began;
       parts_.intake.streams().move_home(parts_.channel.stream());
       launcher_.protocol().replay();
     } catch (...) {
@@ -168,7 +202,7 @@ class BetweenSteps {
     parts_.intake.assume_filled(aftermath.filled);
     parts_.finalizer.assume_measured(aftermath.measured);
     has_result_ = aftermath.has_result;
-    last_report_.step = declared.step;
+    report_replay(aftermath.report, began, queuing);
     declared = {.step = declared.step + 1, .loss_scale = declared.loss_scale};
     return last_report_;
   }
@@ -255,6 +289,18 @@ class BetweenSteps {
     return phase_ == Phase::finishing
                ? cat(call, " was called between start_finish and wait.")
                : cat(call, " was called in the middle of a step. Call finish first.");
+  }
+
+  /// A replay does what the captured step did, in its own time. One call queues all its buckets.
+  void report_replay(const StepReport& captured, Clock::time_point began, Seconds queuing) {
+    last_report_ = captured;
+    last_report_.step = parts_.declared.step;
+    last_report_.exposed = Clock::now() - began;
+    last_report_.waited = last_report_.exposed - queuing;
+    last_report_.hidden = {};
+    for (BucketReport& bucket : last_report_.buckets) {
+      if (bucket.time > Seconds::zero()) bucket.time = queuing;
+    }
   }
 
   Lock enter_with_norm(const char* call) {

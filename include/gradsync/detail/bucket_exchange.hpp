@@ -31,14 +31,12 @@ class BucketExchange final : public Exchange {
 
   /// The bucket must be closed.
   void run(std::size_t bucket, Scales scales) {
-    bucket_ = bucket;
-    scales_ = scales;
-    scratch_used_ = 0;
-    reads_ = 0;
-    schedule_.wire().reduce(*this);
-    if (reads_ != 1) misuse("must read the gradient with exactly one call of in_place or gather");
+    run_wire(bucket, scales, false);
     intake_.hand_overs().consumed(schedule_.plan()[bucket], stream());
   }
+
+  /// For a wire that repairs: reduces the bucket's late parts, and adds the result.
+  void run_on_late_parts(std::size_t bucket, Scales scales) { run_wire(bucket, scales, true); }
 
   [[nodiscard]] int rank() const noexcept override { return channel_.rank(); }
   [[nodiscard]] Device& device() const noexcept override { return channel_.device(); }
@@ -48,12 +46,17 @@ class BucketExchange final : public Exchange {
   [[nodiscard]] std::span<const Piece> pieces() const noexcept override {
     return schedule_.plan()[bucket_];
   }
+  [[nodiscard]] bool is_repair() const noexcept override { return late_; }
   [[nodiscard]] double local_scale() const noexcept override { return scales_.local; }
   [[nodiscard]] double common_scale() const noexcept override { return scales_.common; }
 
   std::span<const View> in_place(double scale) override {
+    if (late_) misuse("repairs, so it must read the gradient with gather");
     ++reads_;
+    HandOvers& hand_overs = intake_.hand_overs();
+    hand_overs.copy_on_own_stream(schedule_.plan()[bucket_], scale);
     for (const Piece& piece : pieces()) {
+      if (hand_overs.stays_on_its_stream(piece.id)) continue;
       const Transfer transfer = read(schedule_.gradients().view(piece), piece, scale);
       if (transfer.from.data != transfer.to.data || scale != 1) transfers_.push_back(transfer);
     }
@@ -64,13 +67,14 @@ class BucketExchange final : public Exchange {
   void gather(View flat, double scale) override {
     require_flat(flat, "gather");
     ++reads_;
+    if (!late_) intake_.hand_overs().copy_on_own_stream(schedule_.plan()[bucket_], 1);
     std::size_t written = 0;
     const auto pad_to = [&](std::size_t end) {
       if (end > written) transfers_.push_back(zeroing(flat.slice(written, end - written)));
     };
     for (const auto& [piece, position, owner] : entry().layout.segments) {
       pad_to(position);
-      transfers_.push_back(read(flat.slice(position, piece.count), piece, scale));
+      append(read(flat.slice(position, piece.count), piece, scale));
       written = position + piece.count;
     }
     pad_to(flat.count);
@@ -81,7 +85,7 @@ class BucketExchange final : public Exchange {
     require_flat(flat, "scatter");
     for (const auto& [piece, position, owner] : entry().layout.segments) {
       if (shape().sharded && owner != rank()) continue;
-      transfers_.push_back({schedule_.gradients().view(piece), flat.slice(position, piece.count)});
+      append({schedule_.gradients().view(piece), flat.slice(position, piece.count), 1, late_});
     }
     submit();
   }
@@ -139,10 +143,35 @@ class BucketExchange final : public Exchange {
  private:
   [[nodiscard]] const Schedule::Entry& entry() const noexcept { return schedule_[bucket_]; }
 
-  // A scale of zero writes zeros, since zero times a NaN would reach the other ranks.
+  void run_wire(std::size_t bucket, Scales scales, bool late) {
+    bucket_ = bucket;
+    scales_ = scales;
+    late_ = late;
+    scratch_used_ = 0;
+    reads_ = 0;
+    schedule_.wire().reduce(*this);
+    if (reads_ != 1) misuse("must read the gradient with exactly one call of in_place or gather");
+  }
+
   [[nodiscard]] Transfer read(View to, const Piece& piece, double scale) const noexcept {
-    const ConstView source = intake_.source(piece);
-    return scale == 0 || source.data == nullptr ? zeroing(to) : Transfer{to, source, scale};
+    if (!late_) return scaled_copy(to, intake_.source(piece), scale);
+    const ConstView whole = intake_.late_source(piece.id);
+    return scaled_copy(to, whole.data ? whole.slice(piece.offset, piece.count) : whole, scale);
+  }
+
+  /// Extends the last transfer if this one continues it, since a launch takes only so many.
+  void append(const Transfer& next) {
+    const auto continues = [](ConstView first, ConstView then) {
+      return first.data != nullptr && first.dtype == then.dtype &&
+             first.slice(first.count, 0).data == then.data;
+    };
+    if (Transfer* last = transfers_.empty() ? nullptr : &transfers_.back();
+        last != nullptr && continues(last->to, next.to) && continues(last->from, next.from)) {
+      last->to.count += next.to.count;
+      last->from.count += next.from.count;
+    } else {
+      transfers_.push_back(next);
+    }
   }
 
   void submit() {
@@ -156,6 +185,7 @@ class BucketExchange final : public Exchange {
     }
   }
   void require_feedback(ConstView flat) const {
+    if (late_) misuse("uses a residual in a repair");
     if (!schedule_.residuals()) misuse("uses a residual, but its traits lack error_feedback");
     require_flat(flat, "a residual");
   }
@@ -176,6 +206,7 @@ class BucketExchange final : public Exchange {
   std::vector<Transfer> transfers_;
   std::size_t bucket_ = 0;
   Scales scales_;
+  bool late_ = false;
   std::size_t scratch_used_ = 0;
   int reads_ = 0;
 };

@@ -47,8 +47,9 @@ class BufferSet : public Companion {
     buffer.values = values;
   }
 
-  /// With `by_rule` false, every buffer that is not local is broadcast.
-  void synchronize(int root, Stream stream, bool by_rule) {
+  /// With `by_rule` false, every buffer that is not local is broadcast. `agreed` says that the root
+  /// follows from a step record.
+  void synchronize(int root, Stream stream, bool by_rule, bool agreed = false) {
     channel_.throw_if_failed();
     if (root < 0 || root >= channel_.size()) {
       throw UsageError(cat("there is no root ", root, " among ", channel_.size(), " ranks."));
@@ -57,7 +58,8 @@ class BufferSet : public Companion {
     if (scratch_bytes_ == 0) return;
     channel_.begin({"the module buffers", step_});
     after(stream, [&] {
-      require_same_call(root, by_rule);
+      // A host's collectives have one queue, so there another call would be taken for this one.
+      if (!agreed || channel_.device().memory() == Memory::host) require_same_call(root, by_rule);
       broadcast(root, by_rule);
       if (by_rule) {
         sums_.reduce(root);

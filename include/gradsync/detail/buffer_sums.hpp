@@ -1,16 +1,25 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <span>
 #include <vector>
 
 #include "gradsync/core/module_buffer.hpp"
+#include "gradsync/core/report.hpp"
 #include "gradsync/detail/agreement.hpp"
 #include "gradsync/engine/bits.hpp"
 #include "gradsync/engine/limbs.hpp"
 
 namespace gradsync::detail {
+
+/// The root of broadcasts after a step. If every rank has joined, rank 0.
+inline int first_rank_with_data(const StepReport& step, int ranks) {
+  int root = 0;
+  while (std::binary_search(step.joined.begin(), step.joined.end(), root)) ++root;
+  return root % ranks;
+}
 
 /// The rules `mean` and `sum_of_changes`, for all buffers in one fp64 all-reduce on the channel's
 /// stream. In fp64 the mean of equal fp32 values is that value, so an idle buffer does not creep.

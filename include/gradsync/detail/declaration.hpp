@@ -15,6 +15,17 @@ namespace gradsync::detail {
 
 enum class Ending : std::uint8_t { normal, abandon, joined };
 
+/// What an adapter sends with the step record, so that it needs no exchange of its own.
+struct AdapterNote {
+  std::uint64_t fingerprint = 0;  ///< Compared across the ranks.
+  std::uint32_t flags = 0;        ///< ORed over the ranks.
+};
+
+struct CombinedNote {
+  bool fingerprints_differ = false;
+  std::uint32_t flags = 0;
+};
+
 /// What this rank says of a step. What stands before `tag` is fixed from the first launch on,
 /// and the rest from `start_finish` on.
 struct Declaration {
@@ -23,6 +34,7 @@ struct Declaration {
   double loss_scale = 1;
   bool out_of_data = false;
   std::optional<std::uint64_t> tag{};
+  AdapterNote note{};
   Ending ending = Ending::normal;
   Clock::time_point finish_began{};
 };
@@ -81,7 +93,8 @@ inline void require_agreement(Channel& channel, const StepRecord& record, const 
   for (const auto& [value, name, advice] : {
            Check{StepRecord::step, "step number", "Every rank must finish every step."},
            Check{StepRecord::plan, "plan",
-                 "Every rank must capture, replay and destroy a StepGraph at the same steps."},
+                 "Every rank must capture its CUDA graphs at the same steps, and replay and "
+                 "destroy a StepGraph at the same steps."},
            Check{StepRecord::tag, "tag",
                  "The ranks have run different numbers of backward passes or optimizer steps."},
            Check{StepRecord::loss_scale, "loss scale", "Set the same loss scale on every rank."},

@@ -56,6 +56,20 @@ class Intake {
     }
   }
 
+  Intake(const Intake&) = delete;
+  Intake& operator=(const Intake&) = delete;
+
+  /// Queued work may still use the side buffers. The device keeps them until it is destroyed, and
+  /// freeing the schedule's memory has waited for all its streams by then.
+  ~Intake() {
+    for (Side& side : sides_) {
+      try {
+        drop(side);
+      } catch (...) {  // a device that has failed runs nothing more
+      }
+    }
+  }
+
   [[nodiscard]] Cell& operator[](ParamId id) noexcept { return cells_[id]; }
   [[nodiscard]] const Cell& operator[](ParamId id) const noexcept { return cells_[id]; }
   [[nodiscard]] StreamOrder& streams() noexcept { return streams_; }
@@ -64,6 +78,7 @@ class Intake {
   [[nodiscard]] std::size_t carried() const noexcept { return carried_; }
   /// Whether the caller was promised a fixed address in our memory.
   [[nodiscard]] bool has_places() const noexcept { return has_places_; }
+  void promise_addresses() noexcept { has_places_ = true; }
 
   /// Orders `stream` after all earlier work on the parameter in this step.
   void touch(ParamId id, Stream stream) {
@@ -77,10 +92,10 @@ class Intake {
   }
 
   /// Gives a closed parameter its side buffer. If that throws, nothing has changed.
-  void reserve(ParamId id) {
-    if (cells_[id].closed && !sides_[id].memory) {
-      sides_[id].memory = device_.allocate(std::max<std::size_t>(model_.gradient_bytes(id), 1));
-    }
+  void reserve(ParamId id, Stream stream) {
+    if (!cells_[id].closed || sides_[id].memory) return;
+    sides_[id].memory =
+        device_.allocate_async(std::max<std::size_t>(model_.gradient_bytes(id), 1), stream);
   }
 
   /// After `reserve`.
@@ -138,9 +153,10 @@ class Intake {
     streams_.catch_up();
   }
 
-  /// What a closed parameter contributes to its bucket. Null data means zeros.
+  /// What a closed parameter contributes to its bucket. Null data means zeros. A hand-over that
+  /// stays on its stream must have been copied.
   [[nodiscard]] ConstView source(const Piece& piece) const noexcept {
-    if (hand_overs_.has(piece.id)) {
+    if (hand_overs_.has(piece.id) && !hand_overs_.stays_on_its_stream(piece.id)) {
       return hand_overs_.source(piece.id).slice(piece.offset, piece.count);
     }
     const View own = gradients_.view(piece);
@@ -163,10 +179,7 @@ class Intake {
       Cell& cell = cells_[id];
       Side& side = sides_[id];
       if (side.memory) side.idle = cell.side_filled ? 0 : side.idle + 1;
-      if (side.idle == steps_kept) {
-        Owner old = std::exchange(side, {}).memory;
-        device_.hold({&old, 1}, communication_);
-      }
+      if (side.idle == steps_kept) drop(side);
       cell.filled = cell.carried = present(id);
       cell.closed = model_[id].frozen;
       cell.side_filled = cell.final = cell.writing = cell.touched = false;
@@ -187,6 +200,11 @@ class Intake {
 
   [[nodiscard]] View side_view(ParamId id) const noexcept {
     return {sides_[id].memory.get(), model_.count(id), model_.accumulation()[id], model_.memory()};
+  }
+
+  void drop(Side& side) {
+    Owner memory = std::exchange(side, {}).memory;
+    if (memory) device_.hold({&memory, 1}, communication_);
   }
 
   void add_zeroing(ParamId id) { zeroings_.push_back(zeroing(gradients_.view(id))); }

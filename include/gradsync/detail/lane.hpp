@@ -41,27 +41,30 @@ class Lane {
     work_.notify_one();
   }
 
-  /// Waits a short while for the conclusion. True once it has run.
-  bool concluded() {
+  /// Waits a short while. True once all that was posted has run.
+  bool caught_up() {
     std::unique_lock lock(mutex_);
-    return done_.wait_for(lock, std::chrono::milliseconds(50), [&] { return !concluding_; });
+    return done_.wait_for(lock, std::chrono::milliseconds(50),
+                          [&] { return !concluding_ && completed_ == posted_; });
   }
 
  private:
   void serve() {
     std::unique_lock lock(mutex_);
-    for (std::size_t next = 0;;) {
-      work_.wait(lock, [&] { return stopping_ || next < posted_ || concluding_; });
+    for (;;) {
+      work_.wait(lock, [&] { return stopping_ || completed_ < posted_ || concluding_; });
       if (stopping_) return;
-      const std::size_t job = next < posted_ ? next++ : conclusion;
+      const std::size_t job = completed_ < posted_ ? completed_ : conclusion;
       lock.unlock();
       run_(job);
       lock.lock();
       if (job == conclusion) {
-        next = posted_ = 0;
+        completed_ = posted_ = 0;
         concluding_ = false;
-        done_.notify_one();
+      } else {
+        ++completed_;
       }
+      if (!concluding_ && completed_ == posted_) done_.notify_one();
     }
   }
 
@@ -70,6 +73,7 @@ class Lane {
   std::condition_variable work_;
   std::condition_variable done_;
   std::size_t posted_ = 0;
+  std::size_t completed_ = 0;
   bool concluding_ = false;
   bool stopping_ = false;
   std::thread thread_;

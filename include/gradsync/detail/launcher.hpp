@@ -11,7 +11,7 @@
 namespace gradsync::detail {
 
 /// Launches a step's buckets in the plan's order, on the communication thread if there is one and
-/// on the caller's otherwise. The caller holds the reducer's lock, except in `await`.
+/// on the caller's otherwise. The caller holds the reducer's lock, except in the two waits.
 class Launcher {
  public:
   Launcher(Parts& parts, unused::Any unused) : parts_(parts), protocol_(parts, std::move(unused)) {
@@ -40,6 +40,36 @@ class Launcher {
     for (std::size_t i = launched_; i < active.size() && active[i] < end; ++i) {
       for (const Piece& piece : parts_.schedule.plan()[active[i]]) visit(piece.id);
     }
+  }
+
+  /// The bucket that leaves next, if any is left.
+  [[nodiscard]] std::optional<std::size_t> next() const noexcept {
+    const auto active = parts_.schedule.active();
+    return launched_ < active.size() ? std::optional(active[launched_]) : std::nullopt;
+  }
+
+  /// Whether the next bucket, which must exist, waits for nothing more.
+  bool next_is_ready() noexcept {
+    const std::size_t index = parts_.schedule.active()[launched_];
+    const Bucket& bucket = parts_.schedule.plan()[index];
+    const auto advance = [&] {
+      while (cursor_ < bucket.size() && ready(bucket[cursor_].id)) ++cursor_;
+      return cursor_ == bucket.size();
+    };
+    // A parameter that the cursor has passed may have been leased since, so a second pass confirms.
+    if (advance()) {
+      cursor_ = 0;
+      if (advance()) return true;
+    }
+    parts_.report.buckets[index].held_by = bucket[cursor_].id;
+    return false;
+  }
+
+  /// Launches the next bucket, ready or not.
+  void launch_next(bool overlapped) {
+    if (!overlapped) (void)next_is_ready();  // notes what held it back
+    close_next(overlapped);
+    if (lane_) lane_->post(launched_, false);
   }
 
   /// Launches each bucket that waits for nothing more. Over a step it looks at each piece about
@@ -79,6 +109,12 @@ class Launcher {
     return std::exchange(verdict_, nullptr);
   }
 
+  /// Waits until the communication thread, if there is one, has exchanged the launched buckets.
+  void await_launched() {
+    if (lane_) await_lane();
+    parts_.channel.throw_if_failed();
+  }
+
   /// Ends the communication thread without waiting for any peer.
   void stop() noexcept {
     parts_.channel.cancel();
@@ -86,22 +122,6 @@ class Launcher {
   }
 
  private:
-  bool next_is_ready() noexcept {
-    const std::size_t index = parts_.schedule.active()[launched_];
-    const Bucket& bucket = parts_.schedule.plan()[index];
-    const auto advance = [&] {
-      while (cursor_ < bucket.size() && ready(bucket[cursor_].id)) ++cursor_;
-      return cursor_ == bucket.size();
-    };
-    // A parameter that the cursor has passed may have been leased since, so a second pass confirms.
-    if (advance()) {
-      cursor_ = 0;
-      if (advance()) return true;
-    }
-    parts_.report.buckets[index].held_by = bucket[cursor_].id;
-    return false;
-  }
-
   void close_next(bool overlapped) {
     const std::size_t index = parts_.schedule.active()[launched_];
     parts_.report.buckets[index].overlapped = overlapped;
@@ -137,7 +157,7 @@ class Launcher {
   void await_lane() {
     const auto& interrupted = parts_.options.wait.interrupted;
     try {
-      while (!lane_->concluded()) {
+      while (!lane_->caught_up()) {
         if (interrupted && interrupted()) {
           throw AbortedError(cat("step ", parts_.declared.step,
                                  ": the wait was interrupted on rank ", parts_.channel.rank(), "."),

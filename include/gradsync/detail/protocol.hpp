@@ -94,6 +94,9 @@ class Protocol {
     require_agreement(channel_, record_, mine_, step());
   }
 
+  [[nodiscard]] CombinedNote combined_note() const noexcept {
+    return {record_.disputed(StepRecord::fingerprint), record_.adapter_flags()};
+  }
   [[nodiscard]] int last_rank_with_data() const noexcept { return last_with_data_; }
 
  private:
@@ -118,6 +121,8 @@ class Protocol {
     mine_.put(StepRecord::step, declared.step);
     mine_.put(StepRecord::plan, parts_.schedule.hash() + (parts_.pinned > 0 ? 1 : 0));
     if (declared.tag) mine_.put(StepRecord::tag, *declared.tag);
+    mine_.put(StepRecord::fingerprint, declared.note.fingerprint);
+    mine_.put_adapter_flags(declared.note.flags);
     if (contributes)
       mine_.put(StepRecord::loss_scale, same_bits<std::uint64_t>(declared.loss_scale));
     mine_[StepRecord::weighted].set(rank, weighted);
@@ -238,6 +243,7 @@ class Protocol {
     const PhaseMarker marker(channel_, trace(), {"the repair of late parts", step()});
     const auto sum = [&](View view) { channel_.all_reduce({&view, 1}, scales_->common); };
     const Bits late = record_[StepRecord::late];
+    if (parts_.schedule.wire().traits().repairs) return repair_by_wire(late);
     for (const ParamId id : parts_.report.late) {
       if (!late[id]) continue;  // it only woke its bucket
       staging_.pass(parts_.schedule.scratch(),
@@ -246,6 +252,14 @@ class Protocol {
                     sum);
     }
     staging_.flush(sum);
+  }
+
+  void repair_by_wire(Bits late) {
+    const Plan& plan = parts_.schedule.plan();
+    for (std::size_t b = 0; b < plan.size(); ++b) {
+      const auto is_late = [&](const Piece& piece) { return late[piece.id]; };
+      if (std::ranges::any_of(plan[b], is_late)) exchange_.run_on_late_parts(b, *scales_);
+    }
   }
 
   void finalize() {

@@ -115,6 +115,7 @@ class Schedule {
   [[nodiscard]] View scratch() const noexcept {
     return {scratch_.get(), scratch_bytes_, DType::u8, model_.memory()};
   }
+  [[nodiscard]] Owner scratch_owner() const noexcept { return scratch_; }
 
  private:
   void lay_out() {

@@ -3,10 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "gradsync/detail/writer_waits.hpp"
+#include "gradsync/engine/gradient_check.hpp"
 
 namespace gradsync::detail {
 
@@ -17,9 +20,13 @@ class Step : public WriterWaits {
   Step(std::vector<Parameter> parameters, Options options, Policies policies)
       : WriterWaits(std::move(parameters), std::move(options), std::move(policies)) {}
 
-  void add(ParamId id, ConstView gradient, Stream stream, Owner owner) {
+  void add(ParamId id, ConstView gradient, Stream stream, Owner owner,
+           Release release = Release::after_run) {
     Lock lock = enter(id, "add", Phase::open);
-    check_gradient(id, gradient);
+    if (const std::string fault = fault_of_gradient(parts_.model, id, gradient); !fault.empty()) {
+      misuse(id, fault);
+    }
+    limit_deferred_bytes();
     const Lease lease = begin_write(lock, id, stream);
     HandOvers& hand_overs = parts_.intake.hand_overs();
     const Transfer copy{lease.view, gradient, 1, !lease.overwrite};
@@ -40,16 +47,14 @@ class Step : public WriterWaits {
     } else if (gradient.count > 0) {
       on_device([&] {
         if (owner && !lease.late) {
-          hand_overs.defer(id, gradient, copy.add, stream, std::move(owner));
+          hand_overs.defer(id, gradient, copy.add, stream, std::move(owner), release);
           return;
         }
         device.transfer(copy, stream);
-        if (owner) device.hold({&owner, 1}, stream);
+        if (owner && release == Release::after_run) device.hold({&owner, 1}, stream);
       });
     }
     arrive(lease);
-    // What no bucket has claimed by now is not worth keeping alive.
-    if (hand_overs.bytes() > (std::size_t{64} << 20U)) on_device([&] { hand_overs.flush(); });
   }
 
   Lease lease(ParamId id, Stream stream) {
@@ -126,13 +131,38 @@ class Step : public WriterWaits {
       }
     });
     open_step();
-    launcher_.launch_below(buckets);
+    on_device([&] { launcher_.launch_below(buckets); });
   }
 
   void launch_ready() {
     const Lock lock = enter("launch_ready", Phase::open);
-    if (phase_ == Phase::open && !accumulating_) launcher_.launch_ready();
+    if (phase_ == Phase::open && !accumulating_) on_device([&] { launcher_.launch_ready(); });
   }
+
+  // For an adapter that orders the buckets against other collectives, one bucket at a time
+
+  std::optional<std::size_t> next_bucket(bool only_if_ready) {
+    const Lock lock = enter("launch", Phase::open);
+    if (!only_if_ready) return launcher_.next();
+    const bool ready = phase_ == Phase::open && launcher_.next() && launcher_.next_is_ready();
+    return ready ? launcher_.next() : std::nullopt;
+  }
+
+  /// Launches it come what may, since the peers do. If one of its parameters has an open slot, the
+  /// step ends as abandoned, and that parameter is returned.
+  std::optional<ParamId> launch_next(bool overlapped) {
+    const Lock lock = enter_after_copies("launch");
+    std::optional<ParamId> open;
+    launcher_.for_each_waiting(*launcher_.next() + 1, [&](ParamId id) {
+      if (parts_.intake[id].writing && !parts_.intake[id].closed) open = id;
+    });
+    open_step();
+    spoiled_ = spoiled_ || open;
+    on_device([&] { launcher_.launch_next(overlapped); });
+    return open;
+  }
+
+  void await_launched() { launcher_.await_launched(); }
 
   bool launched(ParamId id) {
     const Lock lock = enter(id, "launched", Phase::finishing);
@@ -250,27 +280,6 @@ class Step : public WriterWaits {
   }
 
  private:
-  void check_gradient(ParamId id, ConstView gradient) const {
-    const Model& model = parts_.model;
-    if (gradient.count != model.count(id)) {
-      misuse(id, "has ", model.count(id), " elements, but its gradient has ", gradient.count, ".");
-    }
-    if (gradient.dtype != model.dtype(id) && gradient.dtype != model.accumulation()[id]) {
-      misuse(id, "is ", name_of(model.dtype(id)), ", but its gradient is ", name_of(gradient.dtype),
-             ".");
-    }
-    if (gradient.count == 0) return;
-    if (gradient.data == nullptr) misuse(id, "was given a null pointer as its gradient.");
-    if (gradient.memory != model.memory()) {
-      misuse(id, "needs a gradient in ", name_of(model.memory()), " memory, not in ",
-             name_of(gradient.memory), " memory.");
-    }
-    if (gradient.memory != Memory::host &&
-        reinterpret_cast<std::uintptr_t>(gradient.data) % size_of(gradient.dtype) != 0) {
-      misuse(id, "has a gradient that is not aligned to its elements, which a GPU needs.");
-    }
-  }
-
   // An uncleared gradient stays in place and is reduced again. That is right for a mean, since all
   // ranks hold the same one, and for nothing else.
   void require_can_carry(double loss_scale) const {
@@ -285,6 +294,18 @@ class Step : public WriterWaits {
     misuse(id, "still has the last step's gradient, which cannot carry over with ", obstacle,
            ". Call clear first",
            parts_.intake[id].stable ? ", or assume_cleared if you zeroed it yourself." : ".");
+  }
+
+  /// Flushes the deferred copies above 64 MiB, or above the size of the bucket that is filling, so
+  /// that their sources can be freed. It costs a second pass, for the scale.
+  void limit_deferred_bytes() {
+    HandOvers& hand_overs = parts_.intake.hand_overs();
+    if (hand_overs.bytes() <= (std::size_t{64} << 20U)) return;
+    if (const auto filling = launcher_.next()) {
+      const BucketShape& shape = parts_.schedule[*filling].shape;
+      if (hand_overs.bytes() < shape.count * size_of(shape.dtype)) return;
+    }
+    on_device([&] { hand_overs.flush(); });
   }
 
   void require_no_open_slot(const char* call) const {
@@ -320,7 +341,7 @@ class Step : public WriterWaits {
       misuse(id,
              "got a gradient after its bucket left. A captured step must repeat the one before.");
     }
-    parts_.intake.reserve(id);
+    parts_.intake.reserve(id, stream);
     open_step();
     Lease lease = parts_.intake.begin_write(id, stream);
     lease.step = parts_.declared.step;

@@ -18,8 +18,8 @@ class StepRecord {
  public:
   /// Values that must agree. Each is stored with its complement: if two ranks differ in any bit,
   /// that bit ends up set in both words. A rank with no opinion leaves both empty.
-  enum Value : std::uint8_t { step, plan, tag, loss_scale, value_count };
-  enum Flag : std::uint8_t { new_order, stable_places };
+  enum Value : std::uint8_t { step, plan, tag, loss_scale, fingerprint, value_count };
+  enum Flag : std::uint8_t { new_order, stable_places };  ///< The upper 32 bits are the adapter's.
   enum ParameterSet : std::uint8_t { used, missing, late, unfrozen, parameter_set_count };
   enum RankSet : std::uint8_t { weighted, abandoned, joined, rank_set_count };
 
@@ -49,6 +49,12 @@ class StepRecord {
   }
 
   [[nodiscard]] Bits flags() noexcept { return Bits(words().subspan(header - 1, 1)); }
+  void put_adapter_flags(std::uint32_t set) noexcept {
+    words_[header - 1] |= std::uint64_t{set} << 32U;
+  }
+  [[nodiscard]] std::uint32_t adapter_flags() const noexcept {
+    return static_cast<std::uint32_t>(words_[header - 1] >> 32U);
+  }
 
   [[nodiscard]] Bits operator[](ParameterSet which) noexcept {
     return Bits(words().subspan(header + (which * parameter_words_), parameter_words_));

@@ -32,6 +32,24 @@ void side_by_side(const std::vector<std::function<void(const Rank&)>>& cases) {
   }
 }
 
+TEST_CASE("a CUDA error in a manual launch fails the reducer, as it does in any other") {
+  once([] {
+    for (const bool by_count : {false, true}) {
+      const Queue queue;
+      AnyReducer reducer =
+          reducer_on(backend::Nccl(backend::Threads{}), {.options = {.launch = Launch::manual}});
+      run_step(reducer, 0, queue);
+      reducer.clear(queue);
+      backward(reducer, 1, queue);
+      sim::fail_next_event(0);
+      check_throws<BackendError>("cudaEventRecord",
+                                 [&] { by_count ? reducer.launch(1) : reducer.launch_ready(); });
+      check_throws<BackendError>("cudaEventRecord", [&] { reducer.set_tag(1); });
+      finish(queue);
+    }
+  });
+}
+
 TEST_CASE("a rank that never arrives is a timeout, wherever the others are waiting") {
   std::array<std::latch, 3> over{std::latch(1), std::latch(1), std::latch(1)};
 

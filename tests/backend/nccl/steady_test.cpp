@@ -4,6 +4,7 @@
 #include <map>
 #include <new>
 
+#include "gradsync/buffers.hpp"
 #include "gradsync/step_graph.cuh"
 #include "support/gpu_model.hpp"
 
@@ -89,6 +90,66 @@ TEST_CASE("two ranks sum bf16 in one collective, to the bits that adding in fp32
       const Cost cost = cost_of(reducer, 1);
       CHECK(cost.device.kernels == 2 * reducer.plan().size());
       CHECK(cost.device.collectives == reducer.plan().size());
+    });
+  });
+}
+
+TEST_CASE("neither a late gradient nor freeing its side buffer waits for the device") {
+  on_each_schedule([] {
+    on_ranks(2, [](const Rank& me) {
+      AnyReducer reducer = reducer_on(me.backend());
+      const Queue queue;
+      const Tensor source(Values(width, me.rank), DType::f32);
+      const Tensor result(width, DType::f32);
+      std::size_t syncs = 0;
+      for (int step = 0; step < 24; ++step) {
+        if (step == 2) syncs = sim::counts(me.rank).syncs;
+        reducer.clear(queue);
+        for (ParamId id = layers; id-- > 0;) reducer.add(id, source.view, queue, source.memory);
+        if (step == 2) reducer.add(5, source.view, queue, source.memory);
+        CHECK(reducer.finish(queue).late.size() == (step == 2 ? 1 : 0));
+        if (step == 2) copy(result.view, reducer.gradient(5), queue);
+      }
+      CHECK(sim::counts(me.rank).syncs == syncs);
+      check_all(result.view, 1, queue);
+    });
+  });
+}
+
+TEST_CASE("memory that the pool lacks for a late gradient is an error that changes nothing") {
+  once([] {
+    CudaDevice device;
+    check_throws<ResourceError>("out of memory",
+                                [&] { (void)device.allocate_async(std::size_t{1} << 31U, {}); });
+    CHECK(cudaPeekAtLastError() == cudaSuccess);
+    CHECK(device.allocate_async(64, {}) != nullptr);
+    ok(cudaDeviceSynchronize());
+  });
+}
+
+TEST_CASE("buffers that follow a reducer's step need no exchange between the hosts") {
+  struct Counting : backend::Threads {
+    void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
+      ++*exchanges;
+      Threads::combine_bits(words, watch);
+    }
+    int* exchanges;
+  };
+  once([] {
+    run_threads(3, [](backend::Threads end) {
+      ok(cudaSetDevice(end.rank()));
+      int exchanges = 0;
+      const Tensor values(Values(width, end.rank()), DType::f32);
+      BufferSync buffers({{"mean", values.view}},
+                         backend::Nccl(Counting{std::move(end), &exchanges}));
+      exchanges = 0;
+      StepReport step;
+      step.joined = {0};
+      buffers.apply(step);
+      CHECK(exchanges == 0);
+      check_all(values.view, 1, {});
+      buffers.apply();
+      CHECK(exchanges == 1);
     });
   });
 }

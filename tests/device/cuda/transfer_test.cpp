@@ -1,8 +1,6 @@
 #include <cmath>
 #include <limits>
 
-#include "device/cuda/row_sums_test.cpp"
-#include "device/cuda/wire_test.cpp"
 #include "support/gpu.hpp"
 
 namespace gpu {

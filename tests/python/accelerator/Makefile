@@ -13,12 +13,14 @@ simulator_sources := $(filter-out %_test.cpp,$(sort $(wildcard tests/sim/*.cpp))
 simulator_flags := -O1 $(simulated)
 backend_sources := examples/python/csrc/nccl.cu
 backend_flags := -O0 $(simulated)
+counting_sources := $(here)/round_trips.cpp
+counting_flags := $(backend_flags)
 device_sources := $(here)/device.cpp $(here)/operators.cpp $(here)/sparse.cpp \
   $(here)/process_group.cpp
 device_flags := -O0 -isystem $(TORCH)/include
 
 # PyTorch has loaded the real CUDA and NCCL, and -Bsymbolic keeps our calls from reaching them.
-$(BUILD)/libsimulated.so: $(BUILD)/device.o $(BUILD)/backend.o $(BUILD)/simulator.o
+$(BUILD)/libsimulated.so: $(BUILD)/device.o $(BUILD)/backend.o $(BUILD)/counting.o $(BUILD)/simulator.o
 	$(CXX) -shared -Wl,-Bsymbolic,--no-undefined $^ -L$(TORCH)/lib -lc10 -ltorch_cpu -o $@.new
 	mv $@.new $@
 

@@ -4,7 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/../environment.sh"
 need pytest transformers
-install_gradsync
+CXXFLAGS=-O0 install_gradsync
 GRADSYNC_SIM_LIBRARY=$("$root/tests/python/accelerator/build.sh")
 export GRADSYNC_SIM_LIBRARY
 cd "$root/tests/python"

@@ -9,7 +9,6 @@ import ctypes
 import os
 import sys
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_uint64, c_void_p
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,10 +22,9 @@ _SIGNATURES = {  # the result, and then the arguments
     "run_queued_work": (None,),
     "judge_releases": (None,),
     "counts": (c_char_p,),
+    "nccl_config": (c_char_p,),
     "collect_faults": (c_char_p, c_bool),
-    "set_place": (None, c_char_p),
-    "take_waits": (c_char_p,),
-    "drop_wait": (None, c_char_p, c_bool),
+    "watch_waits": (c_char_p, c_bool, c_char_p),
     "get_generator": (None, c_void_p),
     "set_generator": (None, c_uint64, c_uint64),
     "stream_id": (c_int64, c_void_p),
@@ -85,6 +83,11 @@ def counts():
     return {name: int(value) for name, value in map(str.split, _lines(_library.sim_counts()))}
 
 
+def nccl_config():
+    """Some fields of the newest communicator's `ncclConfig_t`, as text."""
+    return dict(map(str.split, _lines(_library.sim_nccl_config())))
+
+
 @contextlib.contextmanager
 def collecting_faults():
     """Gives a list, which has the messages of the first faults when the block ends."""
@@ -107,28 +110,16 @@ def break_link(hangs):
     _library.sim_break_link(hangs)
 
 
-class Wait(NamedTuple):
-    """A kind of wait: the stream `then` waits for `first`. Both are a `stream_id`."""
-
-    first: int
-    then: int
-    through: str  # "c10", as PyTorch's own waits are, or "cuda"
-    place: str  # what `set_place` was last given
-
-
-def set_place(place):
-    _library.sim_set_place(place.encode())
-
-
-def take_waits():
-    """The kinds of wait since the last call, whether they were dropped or not."""
-    fields = (line.split(" ", 3) for line in _lines(_library.sim_take_waits()))
-    return {Wait(int(first), int(then), *rest) for first, then, *rest in fields}
-
-
-def drop(wait, on=True):
-    """Makes the simulator ignore each wait of this kind."""
-    _library.sim_drop_wait(" ".join(map(str, wait)).encode(), on)
+@contextlib.contextmanager
+def watching_waits(drop=""):
+    """Gives a list, which has the sites in gradsync's extension where a stream waited for another
+    when the block ends. The waits whose site begins with `drop` are ignored."""
+    sites = []
+    _library.sim_watch_waits(True, drop.encode())
+    try:
+        yield sites
+    finally:
+        sites += _lines(_library.sim_watch_waits(False, b""))
 
 
 def _lines(text):

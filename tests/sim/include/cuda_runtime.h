@@ -25,6 +25,8 @@ void __stwb(T* address, T value) {
   std::memcpy(sim::touch(address, sizeof(T), sizeof(T), true), &value, sizeof(T));
 }
 
+inline void __trap() { sim::fault("a kernel has trapped"); }
+
 // More specialised than the vendor's template, so it learns the argument's type and can copy it.
 template <class Argument>
 cudaError_t cudaLaunchKernel(void (*entry)(Argument), dim3 grid, dim3 block, void** arguments,

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <cstddef>
 #include <exception>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -15,31 +14,13 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/adapters/torch/graph_capture.hpp"
 #include "gradsync/adapters/torch/loop.hpp"
+#include "gradsync/adapters/torch/overlap.hpp"
 #include "gradsync/adapters/torch/roster.hpp"
 #include "gradsync/adapters/torch/tables.hpp"
-#include "gradsync/bucketing/by_arrival.hpp"
 
 namespace gradsync::detail::autograd {
-
-/// How an attachment is set up. Each callback is optional.
-struct Settings {
-  Options options{};
-  Place place = Place::view;
-  bucketing::Any bucketing = bucketing::ByArrival{};
-  wire::Any wire{};
-  /// The wire uses a channel that others use too, so nothing else may run while a step is ending.
-  bool shares_its_channel = false;
-  /// Called as a step begins. It returns whether buckets may leave while backward runs.
-  std::function<bool()> begin_step{};
-  /// Called after a step that was reduced, with whether broadcasts come from this rank. It returns
-  /// the buffers to apply rules to, or on every rank nothing.
-  std::function<std::optional<std::vector<NamedTensor>>(bool is_root)> end_step{};
-  /// Whether a kernel says that it has added to this parameter's main grad. It resets the mark.
-  std::function<bool(std::size_t)> take_added_mark{};
-  /// Throws the exception in flight in the form in which it should leave `backward`.
-  std::function<void()> rethrow{};
-};
 
 /// A reducer that autograd drives: each outermost backward pass accumulates, or is one step.
 /// The public calls are for between passes, except where they say otherwise.
@@ -68,7 +49,8 @@ class Attachment final : public Listener {
         channel_(Access::step(reducer_).channel()),
         state_(channel_, pass_.device),
         tables_(channel_, roster_.tables(), settings_.options),
-        overlap_(settings_.options.launch == Launch::automatic) {
+        overlap_(reducer_, pass_.device, settings_, serial()),
+        capture_(reducer_, pass_.device) {
     pass_.reducer = &reducer_;
   }
 
@@ -113,20 +95,30 @@ class Attachment final : public Listener {
     const auto lock = enter("a step without a backward pass");
     const c10::InferenceMode ordinary(false);  // the gradients outlive the caller's mode
     const c10::NoGradGuard no_graph;
+    if (capture_.is_wanted()) throw UsageError("a step with no backward pass cannot be captured.");
     if (ending == Ending::joined) {
       roster_.discard();
       weight_ = as == Joined::zeros ? 1 : 0;
-      reducer_.start_joined(as, pass_.stream());
-      stage_ = Stage::started;
+      reducer_.clear(pass_.stream());
+      reducer_.set_weight(weight_);
+      overlap_.begin_step(false);
+      stage_ = Stage::to_join;
     } else {
       (void)choice_.take(true);
-      begin(true);
+      begin(true, false);
       end_pass(ending == Ending::abandon);
     }
     settle();
     return reducer_.report();
   }
 
+  [[nodiscard]] bool has_graph() const {
+    const std::scoped_lock lock(mutex_);
+    return capture_.has_graph();
+  }
+
+  /// Why the last step's buckets waited for the end of backward, or null.
+  [[nodiscard]] const char* overlap_off_because() const noexcept { return overlap_.off_because(); }
   [[nodiscard]] bool has_report() const noexcept { return has_report_; }
 
   const StepReport& report() {
@@ -157,9 +149,7 @@ class Attachment final : public Listener {
       return in_forward && parameter.tensor().requires_grad() ? dense->pin() : dense->main_grad();
     }
     // A kernel must find something to add to even where its result is not wanted.
-    if (!will_run(parameter.accumulator())) return dense->spare();
-    enlist();
-    return dense->lend();
+    return will_run(parameter.accumulator()) && enlist() ? dense->lend() : dense->spare();
   }
 
   void broadcast(std::span<const NamedTensor> tensors, int root) {
@@ -190,7 +180,7 @@ class Attachment final : public Listener {
 
  private:
   using AnyReducer = Reducer<bucketing::Any, precision::Any, unused::KeepAbsent, backend::Any>;
-  enum class Stage : std::uint8_t { idle, to_finish, to_abandon, started };
+  enum class Stage : std::uint8_t { idle, to_finish, to_abandon, to_join, started };
 
   AnyReducer make_reducer(backend::Any backend) {
     for (const auto& [parameter, dense] : roster_.entries()) {
@@ -236,11 +226,22 @@ class Attachment final : public Listener {
 
   void begin_pass() override {
     settle();
-    begin(choice_.take(reducing_));
+    const bool reduces = choice_.take(reducing_);
+    if (capture_.is_wanted()) {
+      if (reduces) tables_.refuse_capture();
+      capture_.begin(reduces, state_.memory());
+    }
+    try {
+      begin(reduces, true);
+    } catch (...) {
+      capture_.end();
+      throw;
+    }
   }
 
-  void begin(bool reduces) {
+  void begin(bool reduces, bool has_pass) {
     pass_.reduces = reduces;
+    pass_.deferred.clear();
     spoiled_ = roster_.take_suspicion();
     roster_.begin_pass();
     reducer_.set_accumulating(true);  // what is there already says nothing of this pass's order
@@ -260,7 +261,8 @@ class Attachment final : public Listener {
       warn_of_stale_sums();
     reducer_.set_accumulating(false);
     reducer_.set_tag(progress_.tag());
-    if (settings_.begin_step) overlap_ = settings_.begin_step();
+    if (settings_.begin_step) settings_.begin_step();
+    overlap_.begin_step(has_pass);
   }
 
   void warn_of_stale_sums() {
@@ -283,7 +285,9 @@ class Attachment final : public Listener {
     auto& dense = roster_.entries()[index].dense;
     if (!dense) return;
     dense->after(dense->lent() && (take_added_mark(index) || !incoming.defined()));
-    if (pass_.reduces && overlap_) reducer_.launch_ready();
+    if (!pass_.reduces) return;
+    overlap_.note_arrival(dense->id());
+    pass_.deferred.for_each_copied([&](ParamId id) { roster_.dense(id).note_copied(); });
   }
 
   bool take_added_mark(std::size_t index) {
@@ -293,7 +297,7 @@ class Attachment final : public Listener {
   void end_pass(bool threw) override {
     std::exception_ptr error;
     try {
-      collect(threw);
+      capture_.within([&] { collect(threw); });
     } catch (...) {
       error = std::current_exception();
     }
@@ -303,20 +307,27 @@ class Attachment final : public Listener {
       stage_ = dropped ? Stage::to_abandon : Stage::to_finish;
       // A GPU's communicators need one order on all ranks, including those that call `take_part`.
       const bool takes_turns = settings_.shares_its_channel || is_gpu(pass_.device);
-      if (!takes_turns || error) start();
-    } else if (dropped) {
-      roster_.suspect();
+      if (!takes_turns) start();
+    } else {
+      if (dropped) roster_.suspect();
+      capture_.within([&] { capture_.end(); });
     }
     if (error) std::rethrow_exception(error);
   }
 
   void collect(bool threw) {
+    const std::optional<ParamId> interrupted = pass_.reduces ? overlap_.end_pass() : std::nullopt;
     roster_.sweep([&](Roster::Entry& entry, std::size_t index) {
       auto& [parameter, dense] = entry;
       if (!dense) return;
+      if (dense->lent() && pass_.reduces) overlap_.note_open_to_the_end(dense->id());
       if (dense->lent() && take_added_mark(index)) dense->after(true);
       if (threw) {
         dense->interrupt();
+      } else if (interrupted == dense->id()) {
+        parameter.refuse(
+            "was being added to when a collective ran that earlier steps did not have there. Its "
+            "bucket had to leave first, so the step is abandoned. The next step can run.");
       } else if (!dense->collect()) {
         parameter.refuse(
             "had its .grad written to in backward, when that may have been on its way to "
@@ -328,28 +339,50 @@ class Attachment final : public Listener {
 
   void start() {
     if (stage_ == Stage::idle || stage_ == Stage::started) return;
-    const bool abandon = std::exchange(stage_, Stage::started) == Stage::to_abandon;
-    abandon ? reducer_.start_abandon(pass_.stream()) : reducer_.start_finish(pass_.stream());
+    const Stage stage = std::exchange(stage_, Stage::started);
+    const Ending ending = stage == Stage::to_abandon ? Ending::abandon
+                          : stage == Stage::to_join  ? Ending::joined
+                                                     : Ending::normal;
+    or_fail([&] {
+      const bool lists = settings_.list_buffers && ending != Ending::abandon && channel_.size() > 1;
+      const std::uint64_t buffers = lists ? state_.announce(settings_.list_buffers()) : 0;
+      Step& step = Access::step(reducer_);
+      step.set_note({buffers, overlap_.before_finish()});
+      step.start_finish(pass_.stream(), ending);
+    });
   }
 
   void complete_pass(bool threw, bool alone) override {
     // A GPU's step goes on only while its caller waits, and later calls may come in any order.
-    const bool waits = !threw || settings_.shares_its_channel || (is_gpu(pass_.device) && !alone);
+    const bool waits = !threw || settings_.shares_its_channel || capture_.active() ||
+                       (is_gpu(pass_.device) && !alone);
     waits ? settle() : start();
   }
 
   /// Waits for a step that has ended, and shows its result.
   void settle() {
     if (stage_ == Stage::idle) return;
-    try {
+    capture_.within([&] {
       start();
       stage_ = Stage::idle;
-      publish(reducer_.wait(pass_.stream()));
+      or_fail([&] { publish(reducer_.wait(pass_.stream())); });
+      capture_.end();
+    });
+  }
+
+  /// Runs a part of a step's end.
+  template <class Work>
+  void or_fail(Work work) {
+    try {
+      work();
     } catch (...) {
       stage_ = Stage::idle;
+      overlap_.leave();
       roster_.discard();
       // Peers may be in a collective that this rank will now never join.
-      channel_.fail(std::current_exception());
+      const bool goes_on = capture_.active() && Access::step(reducer_).was_rejected();
+      if (!goes_on) channel_.fail(std::current_exception());
+      capture_.end();
       throw;
     }
   }
@@ -359,6 +392,8 @@ class Attachment final : public Listener {
     const double weight = std::exchange(weight_, 1);
     progress_.end_step(reduced);
     has_report_ = true;
+    const CombinedNote note = Access::step(reducer_).combined_note();
+    overlap_.after_step(report, note.flags);
     if (report.outcome == Outcome::abandoned) {
       channel_.watch().warn(cat("step ", report.step, " was abandoned by ",
                                 rank_list(report.abandoned_by), ", so it has no gradients."));
@@ -369,9 +404,12 @@ class Attachment final : public Listener {
     roster_.for_each_dense([](Gradient& gradient) { gradient.publish(); });
     if (pass_.place == Place::copy) reducer_.clear(pass_.stream());
     tables_.reduce(weight, report.step);
-    if (!settings_.end_step || channel_.size() == 1) return;
-    const auto buffers = settings_.end_step(channel_.rank() == State::root_after(report));
-    if (buffers) state_.apply_rules(*buffers, report);
+    if (channel_.size() == 1) return;
+    std::vector<NamedTensor> buffers;
+    if (settings_.end_step)
+      buffers = settings_.end_step(channel_.rank() == first_rank_with_data(report, channel_.size()),
+                                   capture_.used());
+    state_.apply_rules(buffers, report, note.fingerprints_differ);
   }
 
   Settings settings_;
@@ -381,12 +419,13 @@ class Attachment final : public Listener {
   Channel& channel_;
   State state_;
   Tables tables_;
+  Overlap overlap_;
+  GraphCapture capture_;
   SyncChoice choice_;
   Progress progress_;
   Stage stage_ = Stage::idle;
   double weight_ = 1;
   std::atomic<bool> reducing_ = true;
-  bool overlap_;
   bool spoiled_ = false;  ///< The gradients hold a part of an accumulating pass that threw.
   bool warned_ = false;
   bool has_report_ = false;

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -19,6 +20,17 @@
 namespace gradsync::detail::autograd {
 
 inline bool in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+/// The graph task that this thread is running. PyTorch gives out only one of its members.
+inline torch::autograd::GraphTask& current_graph_task() {
+  using torch::autograd::GraphTask;
+  const auto* const member = torch::autograd::get_current_graph_task_exec_info();
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const char* const task = reinterpret_cast<const char*>(member) - offsetof(GraphTask, exec_info_);
+#pragma GCC diagnostic pop
+  return *reinterpret_cast<GraphTask*>(const_cast<char*>(task));
+}
 
 /// Something that backward passes work on. Passes that are nested in each other count as one.
 class Participant : public std::enable_shared_from_this<Participant> {
@@ -32,8 +44,9 @@ class Participant : public std::enable_shared_from_this<Participant> {
   [[noreturn]] virtual void rethrow() const { throw; }
 
  protected:
-  /// Takes part in the pass that this thread is running. The caller holds `mutex_`.
-  void enlist();
+  /// Takes part in the pass that this thread is running, unless that has thrown on another thread.
+  /// The caller holds `mutex_`.
+  [[nodiscard]] bool enlist();
 
   /// The first pass has begun. `mutex_` is held, here and in the next two.
   virtual void begin_pass() = 0;
@@ -43,11 +56,12 @@ class Participant : public std::enable_shared_from_this<Participant> {
   /// pass had no other participant.
   virtual void complete_pass(bool threw, bool alone) = 0;
 
+  [[nodiscard]] std::uint64_t serial() const noexcept { return serial_; }
   [[nodiscard]] bool in_pass() const noexcept { return open_; }
 
-  /// Outside backward: ends a pass that threw between an inner pass and the outer one's notice.
+  /// Outside backward: ends a pass that has thrown, if its task has not told us yet or never will.
   void end_orphaned_pass() {
-    if (open_ && tasks_.empty() && !in_backward()) close(true);
+    if (open_ && !in_backward()) forget_failed_tasks();
   }
 
   /// Recursive, because a hook may call back into its reducer.
@@ -55,6 +69,19 @@ class Participant : public std::enable_shared_from_this<Participant> {
 
  private:
   friend class Task;
+
+  struct Running {
+    int id = 0;
+    bool outermost = false;
+    c10::intrusive_ptr<c10::ivalue::Future> result;
+
+    [[nodiscard]] bool failed() const { return result->hasError(); }
+  };
+
+  void forget_failed_tasks() {
+    threw_ |= std::erase_if(tasks_, [](const Running& task) { return task.failed(); }) > 0;
+    if (tasks_.empty()) close(true);
+  }
 
   void close(bool threw) {
     open_ = false;
@@ -69,13 +96,14 @@ class Participant : public std::enable_shared_from_this<Participant> {
   /// Construction is collective, so this order is the same on every rank.
   std::uint64_t serial_ = next_serial();
   std::uint64_t passes_ = 0;
-  std::vector<int> tasks_;
+  std::vector<Running> tasks_;
   bool open_ = false;
   bool threw_ = false;
 };
 
 /// The participants of one autograd graph task. The task's final callback owns it, so if that never
-/// runs, the destructor is what learns that the pass threw.
+/// runs, the destructor learns that the pass threw. A GPU's thread may destroy it only after
+/// `backward` has returned, so an outermost task also watches its result.
 class Task {
  public:
   explicit Task(int id) : id_(id) {}
@@ -97,15 +125,24 @@ class Task {
     }
   }
 
-  static void join(int id, Participant& participant) {
-    const std::scoped_lock lock(registry().mutex);
-    std::weak_ptr<Task>& known = registry().tasks[id];
+  static void join(const Participant::Running& running, Participant& participant) {
+    std::unique_lock lock(registry().mutex);
+    std::weak_ptr<Task>& known = registry().tasks[running.id];
     std::shared_ptr<Task> task = known.lock();
-    if (!task) {
-      known = task = std::make_shared<Task>(id);
-      torch::autograd::Engine::get_default_engine().queue_callback([task] { task->returned(); });
-    }
+    const bool is_new = !task;
+    if (is_new) known = task = std::make_shared<Task>(running.id);
     task->members_.push_back({participant.weak_from_this(), participant.passes_});
+    lock.unlock();
+    if (!is_new) return;
+    torch::autograd::Engine::get_default_engine().queue_callback([task] { task->returned(); });
+    if (!running.outermost) return;
+    running.result->addCallback(
+        [weak = std::weak_ptr(task)](c10::ivalue::Future& result) {
+          // In backward, this is the call above, on a task that has just failed elsewhere.
+          if (!result.hasError() || in_backward()) return;
+          if (const auto failed = weak.lock()) failed->leave(/*threw=*/true, /*nested=*/false);
+        },
+        /*uses_future=*/false);
   }
 
  private:
@@ -140,7 +177,7 @@ class Task {
       const auto participant = member.participant.lock();
       if (!participant) continue;
       const std::scoped_lock lock(participant->mutex_);
-      if (participant->open_ && participant->passes_ == member.pass) participant->enlist();
+      if (participant->open_ && participant->passes_ == member.pass) (void)participant->enlist();
     }
   }
 
@@ -163,8 +200,11 @@ class Task {
 
   void leave(bool threw, bool nested) {
     std::vector<std::shared_ptr<Participant>> all;
-    for (const Member& member : members_) {
-      if (auto participant = member.participant.lock()) all.push_back(std::move(participant));
+    {
+      const std::scoped_lock lock(registry().mutex);  // other threads may still be joining
+      for (const Member& member : members_) {
+        if (auto participant = member.participant.lock()) all.push_back(std::move(participant));
+      }
     }
     // Ranks reach their reducers in any order, but must wait for them in one.
     std::ranges::sort(all, {}, [](const auto& participant) { return participant->serial_; });
@@ -181,18 +221,21 @@ class Task {
         failed = participant;
       }
     };
-    std::vector<std::shared_ptr<Participant>> ended;
+    // Each with whether its pass counts as one that threw, as it does if `close` throws.
+    std::vector<std::pair<std::shared_ptr<Participant>, bool>> ended;
     for (const auto& participant : all) {
       attempt(participant, [&] {
-        std::erase(participant->tasks_, id_);
+        const auto is_this = [&](const Participant::Running& task) { return task.id == id_; };
+        if (std::erase_if(participant->tasks_, is_this) == 0) return;
         participant->threw_ |= threw;
         if (nested || !participant->tasks_.empty()) return;
+        ended.emplace_back(participant, true);
         participant->close(false);
-        ended.push_back(participant);
+        ended.back().second = threw;
       });
     }
-    for (const auto& participant : ended) {
-      attempt(participant, [&] { participant->complete_pass(threw, ended.size() == 1); });
+    for (const auto& one : ended) {
+      attempt(one.first, [&] { one.first->complete_pass(one.second, ended.size() == 1); });
     }
     if (!error || threw) return;
     try {
@@ -207,16 +250,21 @@ class Task {
   bool returned_ = false;
 };
 
-inline void Participant::enlist() {
+inline bool Participant::enlist() {
   const int id = torch::autograd::get_current_graph_task_id();
-  if (std::ranges::find(tasks_, id) != tasks_.end()) return;
+  if (std::ranges::find(tasks_, id, &Running::id) != tasks_.end()) return true;
+  const torch::autograd::GraphTask& task = current_graph_task();
+  if (task.has_error_) return false;
+  const auto ended = [](const Running& other) { return other.outermost && other.failed(); };
+  if (std::ranges::any_of(tasks_, ended)) forget_failed_tasks();
   if (!open_) {
     begin_pass();
     open_ = true;
     ++passes_;
   }
-  tasks_.push_back(id);
-  Task::join(id, *this);
+  Task::join(tasks_.emplace_back(Running{id, task.reentrant_depth_ == 0, task.future_result_}),
+             *this);
+  return true;
 }
 
 }  // namespace gradsync::detail::autograd

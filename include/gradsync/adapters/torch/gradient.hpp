@@ -7,34 +7,16 @@
 #include <optional>
 #include <utility>
 
+#include "gradsync/adapters/torch/pass.hpp"
 #include "gradsync/adapters/torch/prefetch.hpp"
-#include "gradsync/adapters/torch/tensor.hpp"
-#include "gradsync/reducer.hpp"
 
 namespace gradsync::detail::autograd {
-
-/// Where the user finds a gradient.
-enum class Place : std::uint8_t {
-  view,       ///< `.grad` is the reducer's own memory.
-  copy,       ///< `.grad` is an ordinary tensor, which the reducer never holds on to.
-  main_grad,  ///< `.grad` stays empty, and the reducer's memory has a name of its own.
-};
-
-/// What the gradients of one reducer share.
-struct Pass {
-  ReducerBase* reducer = nullptr;
-  at::Device device = at::kCPU;
-  Place place = Place::view;
-  bool reduces = false;  ///< Otherwise the pass only accumulates.
-
-  [[nodiscard]] Stream stream() const { return current_stream(device); }
-};
 
 /// Keeps one parameter's `.grad` and the reducer's sum for it in step. Between passes `.grad` is
 /// the truth, whatever the user has done to it.
 class Gradient {
  public:
-  Gradient(const Pass& pass, ParamId id, at::Tensor parameter)
+  Gradient(Pass& pass, ParamId id, at::Tensor parameter)
       : pass_(&pass), id_(id), parameter_(std::move(parameter)), layout_(parameter_) {
     type_ = parameter_.grad_dtype().value_or(parameter_.scalar_type());
     if (pass.place == Place::main_grad && floating_type(type_) != DType::f64) {
@@ -122,6 +104,13 @@ class Gradient {
       hand_over(grad, pass_->reduces);
     }
     remember(grad);
+  }
+
+  /// The reducer has queued the copy that it had put off, so autograd's tensor can be freed.
+  void note_copied() {
+    at::Tensor& grad = parameter_.mutable_grad();
+    if (pass_->place != Place::view || !held_ || was_written(grad)) return;
+    remember(grad = view_);
   }
 
   // After a pass
@@ -216,9 +205,6 @@ class Gradient {
   [[nodiscard]] ParamId id() const noexcept { return id_; }
 
  private:
-  /// Below this size a GPU gains more from sharing a launch than it loses by keeping the tensor.
-  static constexpr std::size_t batched_bytes = std::size_t{1} << 20U;
-
   /// While accumulating, autograd keeps what the reducer has no memory for, or need not have yet.
   [[nodiscard]] bool takes_gradients() const {
     if (pass_->reduces) return true;
@@ -301,23 +287,24 @@ class Gradient {
   }
 
   /// Returns whether the copy was put off, so that the reducer's memory does not show it yet.
-  bool add(const at::Tensor& grad, bool may_keep) {
+  bool add(const at::Tensor& grad, bool may_defer) {
     const at::Tensor values = packed(grad);
-    const bool keep = may_keep && is_gpu(pass_->device) && values.nbytes() < batched_bytes;
-    pass_->reducer->add(id_, view_of(values), pass_->stream(),
-                        keep ? std::make_shared<at::Tensor>(values) : nullptr);
+    const bool defer = may_defer && is_gpu(pass_->device);
+    Access::step(*pass_->reducer)
+        .add(id_, view_of(values), pass_->stream(),
+             defer ? pass_->deferred.defer(id_, values) : nullptr, Release::in_stream_order);
     held_ = true;
-    return keep;
+    return defer;
   }
 
-  void hand_over(at::Tensor& grad, bool may_keep) {
+  void hand_over(at::Tensor& grad, bool may_defer) {
     if (pass_->place == Place::copy) {
-      add(grad, false);
+      add(grad, may_defer);
     } else {
       const at::Tensor values = packed(grad);
       locate();
       // Letting go at once gives the allocator back memory that is still in the cache.
-      if (!add(values, may_keep)) grad = view_;
+      if (!add(values, may_defer)) grad = view_;
     }
   }
 
@@ -374,7 +361,7 @@ class Gradient {
     lent_ = late_ = false;
   }
 
-  const Pass* pass_;
+  Pass* pass_;
   ParamId id_;
   at::Tensor parameter_;
   at::Tensor view_;

@@ -45,6 +45,22 @@ inline bool will_run(const NodePointer& node) {
 
 /// What autograd tells a reducer. The calls come with `mutex_` held, inside a pass.
 class Listener : public Participant {
+ public:
+  /// Begins the pass of each listener whose output it is going to reach. If it throws on its way
+  /// there, all must abandon their steps, or they would fall behind one another.
+  static void tell_those_ahead() {
+    if (pass_is_partial()) return;
+    const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+    std::vector<Weak> ahead;
+    {
+      const std::scoped_lock lock(waiting().mutex);
+      for (const auto& [hook, output] : waiting().outputs) {
+        if (graph.contains(output.first)) ahead.push_back(output.second);
+      }
+    }
+    for (const Weak& weak : ahead) tell_of_output(weak);
+  }
+
  protected:
   /// If no hook of the user's is waiting to see the gradient, it may take it and return true.
   virtual bool before_accumulation(std::size_t index, const at::Tensor& incoming,
@@ -109,23 +125,8 @@ class Listener : public Participant {
 
   static bool tell_of_output(const Weak& weak) {
     return tell(weak, [](Listener& to) {
-      if (to.trains()) to.enlist();
+      if (to.trains()) (void)to.enlist();
     });
-  }
-
-  /// Begins the pass of each listener whose output it is going to reach. If it throws on its way
-  /// there, all must abandon their steps, or they would fall behind one another.
-  static void tell_those_ahead() {
-    if (pass_is_partial()) return;
-    const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
-    std::vector<Weak> ahead;
-    {
-      const std::scoped_lock lock(waiting().mutex);
-      for (const auto& [hook, output] : waiting().outputs) {
-        if (graph.contains(output.first)) ahead.push_back(output.second);
-      }
-    }
-    for (const Weak& weak : ahead) tell_of_output(weak);
   }
 
   struct PreHook : torch::autograd::FunctionPreHook {
@@ -165,7 +166,8 @@ class Listener : public Participant {
           std::ranges::stable_partition(hooks,
                                         [&](const auto& hook) { return hook.get() != after; });
         }
-        to.enlist();
+        taken = !to.enlist();  // the pass has been abandoned, and must leave no gradient
+        if (taken) return;
         const bool unwatched =
             hooks.size() == 1 && node.pre_hooks().size() == 1 && !node.tensor_post_acc_grad_hooks();
         taken = to.before_accumulation(index, grads.front(), unwatched);

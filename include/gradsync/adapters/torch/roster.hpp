@@ -56,6 +56,8 @@ class Roster {
   /// Where each of the reducer's parameters stands in the caller's list.
   [[nodiscard]] const std::vector<std::size_t>& positions() const noexcept { return positions_; }
 
+  [[nodiscard]] Gradient& dense(ParamId id) noexcept { return *entries_[positions_[id]].dense; }
+
   /// Calls `visit(entry, index)` for each.
   template <class Visit>
   void sweep(Visit visit) {

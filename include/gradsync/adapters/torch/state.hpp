@@ -9,7 +9,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -30,16 +31,15 @@ struct NamedTensor {
 };
 
 /// Runs `work` on the channel's stream, in between what is on PyTorch's stream and what will be.
-template <class Work>
-void on_channel(Channel& channel, at::Device device, Work work) {
+inline void on_channel(Channel& channel, at::Device device, const std::function<void()>& work) {
   const Stream ours = current_stream(device);
   channel.device().order(ours, channel.stream());
   work();
   channel.device().order(channel.stream(), ours);
 }
 
-/// Throws a `MismatchError` on every rank unless all have these names, shapes, types and rules.
-inline void require_alike(Channel& channel, std::span<const NamedTensor> tensors) {
+/// The tensors' names, shapes, types and rules. It borrows them.
+inline Manifest manifest_of_tensors(std::span<const NamedTensor> tensors) {
   Manifest manifest;
   for (const auto& [name, tensor, rule] : tensors) {
     Hash hash;
@@ -47,27 +47,25 @@ inline void require_alike(Channel& channel, std::span<const NamedTensor> tensors
     for (const std::int64_t extent : tensor.sizes()) hash.add(static_cast<std::uint64_t>(extent));
     manifest.hashes.push_back(hash.add(static_cast<std::uint64_t>(rule)).value());
   }
-  manifest.describe = [&](std::size_t i) {
+  manifest.describe = [tensors](std::size_t i) {
     const auto& [name, tensor, rule] = tensors[i];
     return Manifest::Entry{
         cat(quote(name), " ", shape_text(tensor.sizes().vec()), " ",
             c10::toString(tensor.scalar_type()), " with the rule ", name_of(rule)),
         name};
   };
-  require_same(channel, manifest);
+  return manifest;
+}
+
+/// Throws a `MismatchError` on every rank unless all have the same manifest.
+inline void require_alike(Channel& channel, std::span<const NamedTensor> tensors) {
+  require_same(channel, manifest_of_tensors(tensors));
 }
 
 /// Keeps a module's state the same on all ranks.
 class State {
  public:
   State(Channel& channel, at::Device device) : channel_(channel), device_(device) {}
-
-  /// The lowest rank that still has data.
-  static int root_after(const StepReport& step) {
-    int root = 0;
-    while (std::ranges::binary_search(step.joined, root)) ++root;
-    return root;
-  }
 
   /// Collective: copies the root's values, and counts changes from there.
   void broadcast(std::span<const NamedTensor> tensors, int root) {
@@ -83,14 +81,27 @@ class State {
     on_summed(buffers, false, [&] { sums_->remember(); });
   }
 
-  /// Collective: applies each buffer's rule after a step.
-  void apply_rules(std::span<const NamedTensor> buffers, const StepReport& step) {
+  /// Returns a fingerprint of the buffers, for the step record.
+  std::uint64_t announce(std::span<const NamedTensor> buffers) {
+    return announced_ = fingerprint(buffers);
+  }
+
+  /// Collective: applies each buffer's rule after a step whose record has compared the buffers.
+  void apply_rules(std::span<const NamedTensor> buffers, const StepReport& step, bool differ) {
     channel_.begin({"the module's buffers", step.step});
-    check(buffers);
-    const int root = root_after(step);
+    if (fingerprint(buffers) != announced_) {
+      throw UsageError("the module's buffers changed their sizes while a step was ending.",
+                       {step.step});
+    }
+    if (differ) require_alike(channel_, buffers);  // for its message
+    for (const NamedTensor& one : buffers) require_plain(one.name, one.tensor);
+    const int root = first_rank_with_data(step, channel_.size());
     copy_from(root, buffers, [](BufferRule rule) { return rule == BufferRule::broadcast; });
     on_summed(buffers, true, [&] { sums_->reduce(root); });
   }
+
+  /// What `apply_rules` uses on the device.
+  [[nodiscard]] Owner memory() const noexcept { return sums_; }
 
   /// Collective: begins to count changes.
   void track(std::span<const NamedTensor> buffers) {
@@ -129,6 +140,10 @@ class State {
     at::Device device_;
     std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;
   };
+
+  static std::uint64_t fingerprint(std::span<const NamedTensor> buffers) {
+    return buffers.empty() ? 0 : manifest_of_tensors(buffers).hash();
+  }
 
   void check(std::span<const NamedTensor> tensors) {
     require_alike(channel_, tensors);
@@ -187,7 +202,8 @@ class State {
         std::ranges::move(now, summed_.begin());
       } else {
         summed_ = std::move(now);
-        sums_.emplace(channel_, summed_).remember();
+        sums_ = std::make_shared<BufferSums>(channel_, summed_);
+        sums_->remember();
       }
       work();
     });
@@ -196,8 +212,9 @@ class State {
 
   Channel& channel_;
   at::Device device_;
+  std::uint64_t announced_ = 0;
   std::vector<ModuleBuffer> summed_;
-  std::optional<BufferSums> sums_;
+  std::shared_ptr<BufferSums> sums_;
 };
 
 }  // namespace gradsync::detail::autograd

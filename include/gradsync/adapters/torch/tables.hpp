@@ -49,6 +49,15 @@ class Tables {
     reducer_->clear(stream);
   }
 
+  void refuse_capture() const {
+    if (tables_.empty()) return;
+    const std::string& name = tables_.front().name;
+    throw UsageError(cat(quote(name),
+                         " has a sparse gradient, whose rows the host must read. So its step "
+                         "cannot be captured."),
+                     {.parameters = {name}});
+  }
+
  private:
   void add(ParamId id, Stream stream) {
     const at::Tensor& table = tables_[id].tensor;

@@ -30,9 +30,9 @@ struct Peers {
 class Connection {
  public:
   Connection(Peers peers, std::optional<int> device, std::optional<Stream> stream,
-             CudaAllocator allocator, NcclConfig config)
+             CudaAllocator allocator, CudaStreamAllocator stream_allocator, NcclConfig config)
       : peers_(std::move(peers)),
-        device_(device, std::move(allocator)),
+        device_(device, std::move(allocator), std::move(stream_allocator)),
         communicator_(std::make_shared<Communicator>(device_.index(), std::move(config))) {
     const OnDevice on(device_.index());
     if (stream == Stream(cudaStreamPerThread)) {
@@ -73,7 +73,7 @@ class Connection {
     watch.restart();
     communicator_->create(id, rank(), size(), watch);
     peers_.bootstrap.share_id = nullptr;
-    monitor_.emplace(*communicator_, device_.index(), watch.options());
+    monitor_.emplace(*communicator_, device_.capture_.signals(), device_.index(), watch.options());
     warm_up(watch);
   }
 
@@ -81,9 +81,9 @@ class Connection {
   void queue(const char* name, Watch& watch, std::span<const NcclCall> calls) {
     check(watch);
     const OnDevice on(device_.index());
-    require_capture(device_.capturing_);
+    require_capture(capturing());
     launch(name, stream_, watch, calls);
-    if (device_.capturing_) {
+    if (capturing()) {
       captured_ = true;
     } else {
       monitor_->track(watch.activity(), stream_);
@@ -93,10 +93,10 @@ class Connection {
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     check(watch);
     const OnDevice on(device_.index());
-    if (!device_.capturing_) require_capture(false);
+    if (!capturing()) require_capture(false);
     if (has_host_channel()) {
       // A replay queues collectives that `queue` does not see.
-      if (captured_ && !device_.capturing_) monitor_->track(watch.activity(), stream_);
+      if (captured_ && !capturing()) monitor_->track(watch.activity(), stream_);
       combine_on_host(words, watch);
       check(watch);
     } else {
@@ -114,7 +114,7 @@ class Connection {
 
   void drain(Watch& watch) {
     check(watch);
-    if (device_.capturing_) return;  // all that is not captured has run
+    if (capturing()) return;  // all that is not captured has run
     const OnDevice on(device_.index());
     require_capture(false);
     await(stream_, watch);
@@ -160,10 +160,13 @@ class Connection {
   static constexpr Seconds time_to_unblock{2};
 
   void abort_communicator() noexcept {
+    device_.capture_.signals().refuse();
     if (monitor_) monitor_->abort();
     communicator_->abort();
     communicator_->await_call(time_to_unblock);
   }
+
+  [[nodiscard]] bool capturing() const noexcept { return device_.capture_.active(); }
 
   [[nodiscard]] bool has_host_channel() const noexcept {
     return peers_.host || peers_.bootstrap.combine_bits;
@@ -172,7 +175,9 @@ class Connection {
   // NCCL cannot free a communicator that is in a graph, so none may get into one that is not ours.
   void require_capture(bool expected) const {
     if (is_capturing(stream_) != expected) {
-      throw UsageError("a step can only be captured in a CUDA graph by gradsync::StepGraph");
+      throw UsageError(
+          "a step can only be captured in a CUDA graph by gradsync::StepGraph, or through the "
+          "PyTorch adapter");
     }
   }
 
@@ -202,13 +207,14 @@ class Connection {
     });
     watch.blame(activity);
     // What is left waits for no other rank.
+    const BesideCapture beside;
     gpu::check(cudaStreamSynchronize(native(stream)), "work on the GPU");
   }
 
   void combine_on_device(std::span<std::uint64_t> words, Watch& watch) {
     const BesideCapture beside;
     // The record of a step that is being captured is needed now, so it stays out of the graph.
-    const Stream stream = device_.capturing_ ? Stream(uncaptured_stream_.get()) : stream_;
+    const Stream stream = capturing() ? Stream(uncaptured_stream_.get()) : stream_;
     const View bytes = staging_->upload(words, stream);
     launch("ncclAllReduce", stream, watch,
            std::array{NcclCall::in_place(NcclCall::all_reduce_max, bytes)});

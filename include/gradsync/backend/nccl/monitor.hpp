@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "gradsync/backend/nccl/communicator.hpp"
+#include "gradsync/device/cuda/replay_signals.hpp"
 
 namespace gradsync::detail::gpu {
 
@@ -19,8 +20,11 @@ namespace gradsync::detail::gpu {
 /// own, so a thread watches the stream and aborts the communicator, which ends that wait.
 class Monitor {
  public:
-  Monitor(Communicator& communicator, int device, WaitOptions options)
-      : communicator_(communicator), device_(device), options_(std::move(options)) {
+  Monitor(Communicator& communicator, ReplaySignals& replays, int device, WaitOptions options)
+      : communicator_(communicator),
+        replays_(replays),
+        device_(device),
+        options_(std::move(options)) {
     for (Mark& mark : marks_) mark.done = make_event();
     thread_ = std::thread([this] { run(); });
   }
@@ -112,6 +116,7 @@ class Monitor {
     while (!failed_ && !(closing_ && open_ == 0)) {
       wake_.wait_for(lock, std::chrono::milliseconds(closing_ ? 1 : 20));
       try {
+        if (!failed_) inspect_replays(lock);
         if (!failed_ && open_ > 0) inspect(lock);
       } catch (...) {
         failure_ = std::current_exception();
@@ -119,7 +124,29 @@ class Monitor {
       }
     }
     lock.unlock();
-    if (failed_) communicator_.abort();
+    if (!failed_) return;
+    replays_.refuse();
+    communicator_.abort();
+  }
+
+  // A loop that only replays makes no call that could throw, so the cause goes to the log.
+  void inspect_replays(std::unique_lock<std::mutex>& lock) {
+    const bool running = replays_.running();
+    const unsigned ended = replays_.ended();
+    const bool advanced = std::exchange(replays_ended_, ended) != ended;
+    if (!running || advanced) replay_since_ = Clock::now();
+    if (!running && !advanced) return;
+    try {
+      check(communicator_.state(), "a queued NCCL collective");
+      if (Clock::now() - replay_since_ > options_.deadline) {
+        throw TimeoutError("the deadline passed");
+      }
+    } catch (const Error& error) {
+      warn(lock,
+           cat("the replay of a captured step has failed: ", error.what(),
+               ". Every rank must replay it equally often. Its graph now ends in a CUDA error."));
+      throw;
+    }
   }
 
   void inspect(std::unique_lock<std::mutex>& lock) {
@@ -130,11 +157,14 @@ class Monitor {
     if (warned_ || waited < options_.stall_warning) return;
     warned_ = true;
     const Activity activity = mark(0).activity;
-    const std::string warning = cat(
-        activity.step == Activity::no_step ? "" : cat("step ", activity.step, ", "),
-        activity.bucket == Activity::no_bucket ? activity.what : cat("bucket ", activity.bucket),
-        ": the GPU is still waiting for other ranks after ", waited.count(), " s. The deadline is ",
-        options_.deadline.count(), " s.");
+    warn(lock, cat(activity.step == Activity::no_step ? "" : cat("step ", activity.step, ", "),
+                   activity.bucket == Activity::no_bucket ? activity.what
+                                                          : cat("bucket ", activity.bucket),
+                   ": the GPU is still waiting for other ranks after ", waited.count(),
+                   " s. The deadline is ", options_.deadline.count(), " s."));
+  }
+
+  void warn(std::unique_lock<std::mutex>& lock, const std::string& warning) {
     lock.unlock();
     try {
       Watch(options_).warn(warning);
@@ -144,6 +174,7 @@ class Monitor {
   }
 
   Communicator& communicator_;
+  ReplaySignals& replays_;
   int device_;
   WaitOptions options_;
 
@@ -153,6 +184,8 @@ class Monitor {
   std::size_t oldest_ = 0;
   std::size_t open_ = 0;
   Clock::time_point since_;  ///< When the oldest mark became the oldest.
+  Clock::time_point replay_since_ = Clock::now();
+  unsigned replays_ended_ = 0;
   bool warned_ = false;
   bool closing_ = false;
   std::atomic<bool> failed_ = false;

@@ -13,6 +13,7 @@
 
 #include "gradsync/core/device.hpp"
 #include "gradsync/device/cuda/async_memory.hpp"
+#include "gradsync/device/cuda/capture.cuh"
 #include "gradsync/device/cuda/holds.hpp"
 #include "gradsync/device/cuda/measure.cuh"
 #include "gradsync/device/cuda/row_sums.cuh"
@@ -47,11 +48,12 @@ class CudaDevice final : public Device {
                       CudaStreamAllocator stream_allocator = {})
       : index_(existing(index)),
         allocator_(std::move(allocator)),
-        stream_allocator_(std::move(stream_allocator)) {
+        stream_allocator_(std::move(stream_allocator)),
+        capture_(index_) {
     using namespace detail::gpu;
     const OnDevice on(index_);
     preload<TransferBody<DefaultTiling, small_table>, TransferBody<DefaultTiling, large_table>,
-            MeasureBody, SumRowsBody, QuantizeBody, DequantizeBody>();
+            MeasureBody, SumRowsBody, QuantizeBody, DequantizeBody, SignalBody>();
     ordering_ = make_event();
     measured_ = make_event();
     holds_.emplace();
@@ -117,7 +119,7 @@ class CudaDevice final : public Device {
     using namespace detail::gpu;
     const Queuing queuing(*this, stream);
     // The last call may still be using the scratch, on another stream.
-    if (scratch_used_) {
+    if (scratch_used_in_ == capture_.epoch()) {
       check(cudaStreamWaitEvent(native(stream), measured_.get(), 0), "cudaStreamWaitEvent");
     }
     measuring_->measure(scratch_.get(), views, scale, squared_norm, stream);
@@ -141,7 +143,7 @@ class CudaDevice final : public Device {
     const OnDevice on(index_);
     if (is_default(then)) refuse_in_capture("use the default stream. Pass the captured one");
     // A graph cannot wait for outside work, and what preceded the capture has run.
-    if (capturing_ && !is_capturing(first)) return;
+    if ((capture_.active() || is_capturing(then)) && !is_capturing(first)) return;
     // One event is enough: a wait takes the record that was last when it was queued.
     check(cudaEventRecord(ordering_.get(), native(first)), "cudaEventRecord");
     check(cudaStreamWaitEvent(native(then), ordering_.get(), 0), "cudaStreamWaitEvent");
@@ -149,10 +151,7 @@ class CudaDevice final : public Device {
 
   void hold(std::span<Owner> owners, Stream stream) override {
     if (owners.empty()) return;
-    if (capturing_) {
-      for (Owner& owner : owners) captured_owners_.push_back(std::move(owner));
-      return;
-    }
+    if (capture_.active()) return capture_.keep(owners);
     const detail::gpu::OnDevice on(index_);
     holds_->add(owners, stream);
   }
@@ -172,6 +171,8 @@ class CudaDevice final : public Device {
     return std::make_unique<detail::gpu::CudaRowSums>(*this, index_, stream);
   }
 
+  detail::OutsideCapture* outside_capture() noexcept override { return &capture_; }
+
  private:
   friend class detail::gpu::Connection;
   friend class StepGraph;
@@ -179,7 +180,7 @@ class CudaDevice final : public Device {
   /// The scope of a call that queues work.
   struct Queuing : detail::gpu::OnDevice {
     Queuing(const CudaDevice& device, Stream stream) : OnDevice(device.index_) {
-      if (device.capturing_ && !detail::gpu::is_capturing(stream)) {
+      if (device.capture_.active() && !detail::gpu::is_capturing(stream)) {
         device.refuse_in_capture("use a stream that is outside the capture");
       }
     }
@@ -237,42 +238,28 @@ class CudaDevice final : public Device {
   void mark_scratch(Stream stream) {
     detail::gpu::check(cudaEventRecord(measured_.get(), detail::gpu::native(stream)),
                        "cudaEventRecord");
-    scratch_used_ = true;
+    scratch_used_in_ = capture_.epoch();
   }
 
   void release_finished() {
-    if (!capturing_) holds_->release_finished();
+    if (!capture_.active()) holds_->release_finished();
   }
 
   void refuse_in_capture(const char* what) const {
-    if (capturing_)
+    if (capture_.active())
       throw UsageError(detail::cat("a step that is being captured cannot ", what, "."));
-  }
-
-  /// The device must be idle.
-  void begin_capture() noexcept {
-    capturing_ = true;
-    scratch_used_ = false;
-  }
-
-  /// Returns the owners of all that the graph reads.
-  std::vector<Owner> end_capture() noexcept {
-    capturing_ = false;
-    scratch_used_ = false;
-    return std::exchange(captured_owners_, {});
   }
 
   int index_;
   CudaAllocator allocator_;
   CudaStreamAllocator stream_allocator_;
+  detail::gpu::Capture capture_;
   std::optional<detail::gpu::AsyncMemory> pool_;
-  bool capturing_ = false;
-  bool scratch_used_ = false;
+  std::optional<unsigned> scratch_used_in_;  ///< An epoch of `capture_`.
   detail::gpu::Owned<cudaEvent_t> ordering_;
   detail::gpu::Owned<cudaEvent_t> measured_;
   std::optional<detail::gpu::Holds> holds_;
   std::optional<detail::gpu::MeasureScratch> measuring_;
-  std::vector<Owner> captured_owners_;
   Buffer scratch_;
 };
 

@@ -153,7 +153,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void block(void* event, const c10::Stream& stream) const override {
     if (event == nullptr) return;
     const c10::DeviceGuard on(stream.device());
-    check(wait_for_c10(stream_with(stream.id()), static_cast<cudaEvent_t>(event)));
+    check(cudaStreamWaitEvent(stream_with(stream.id()), static_cast<cudaEvent_t>(event), 0));
   }
   bool queryEvent(void* event) const override {
     if (event == nullptr) return true;

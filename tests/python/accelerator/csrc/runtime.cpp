@@ -2,6 +2,9 @@
 
 #include "runtime.hpp"
 
+#include <dlfcn.h>
+#include <execinfo.h>
+
 #include <array>
 #include <map>
 #include <optional>
@@ -11,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "sim/nccl_faults.hpp"
 #include "sim/world.hpp"
 
 namespace sim::accelerator {
@@ -19,24 +23,41 @@ namespace {
 /// The world's lock guards it.
 struct Controls {
   std::array<std::uint64_t, 2> generator{};  ///< A seed, and the launches since it was set.
-  std::string place;
-  std::set<std::string> waits;
-  std::set<std::string> dropped;
+  bool watches_waits = false;
+  std::set<std::string> sites;
+  std::string dropped;
 };
 Controls& controls() {
   static auto* const one = new Controls();
   return *one;
 }
 
-thread_local bool waits_for_c10 = false;
+/// The innermost three calls of gradsync's extension that have led here, as offsets in its file.
+/// Empty if something else has called the simulator.
+std::string site_in_extension() {
+  std::array<void*, 24> frames{};
+  const auto depth = static_cast<std::size_t>(backtrace(frames.data(), frames.size()));
+  std::string site;
+  int found = 0;
+  for (std::size_t i = 0; i < depth && found < 3; ++i) {
+    Dl_info library{};
+    if (dladdr(frames[i], &library) == 0) break;
+    const std::string_view file = library.dli_fname;
+    if (file.ends_with("libsimulated.so")) continue;
+    if (file.find("gradsync/_C.") == std::string_view::npos) break;
+    const auto offset = static_cast<char*>(frames[i]) - static_cast<char*>(library.dli_fbase);
+    site += (found++ == 0 ? "" : " ") + std::to_string(offset);
+  }
+  return site;
+}
 
-/// Notes the wait's kind, and says whether to drop it.
+/// Notes the wait's site, and says whether to drop it.
 bool note_wait(cudaStream_t first, cudaStream_t then) {
-  if (first == then) return false;
-  const std::string kind = std::to_string(id_of(first)) + " " + std::to_string(id_of(then)) +
-                           (waits_for_c10 ? " c10 " : " cuda ") + controls().place;
-  controls().waits.insert(kind);
-  return controls().dropped.contains(kind);
+  if (!controls().watches_waits || first == then) return false;
+  const std::string site = site_in_extension();
+  if (site.empty()) return false;
+  controls().sites.insert(site);
+  return !controls().dropped.empty() && site.starts_with(controls().dropped);
 }
 
 template <class Lines>
@@ -84,13 +105,6 @@ cudaEvent_t make_event() {
   (void)cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
   --Call()->counts[static_cast<std::size_t>(current_device)].allocations;
   return event;
-}
-
-cudaError_t wait_for_c10(cudaStream_t stream, cudaEvent_t event) {
-  waits_for_c10 = true;
-  const cudaError_t status = cudaStreamWaitEvent(stream, event, 0);
-  waits_for_c10 = false;
-  return status;
 }
 
 cudaError_t launch_operator(cudaStream_t stream, const char* name, bool random,
@@ -152,6 +166,7 @@ SIM_EXPORT const char* sim_counts() {
            {"bytes_read", now.bytes_read},
            {"bytes_written", now.bytes_written},
            {"bytes_sent", now.bytes_sent},
+           {"copies", now.copies},
        }) {
     lines.push_back(name + " " + std::to_string(value));
   }
@@ -165,20 +180,12 @@ SIM_EXPORT const char* sim_collect_faults(bool on) {
   return take_lines(call->faults);
 }
 
-SIM_EXPORT void sim_set_place(const char* place) {
+/// Returns the sites of the waits that were watched so far.
+SIM_EXPORT const char* sim_watch_waits(bool on, const char* dropped) {
   const Call call;
-  controls().place = place;
-}
-
-SIM_EXPORT const char* sim_take_waits() {
-  const Call call;
-  return take_lines(controls().waits);
-}
-
-SIM_EXPORT void sim_drop_wait(const char* kind, bool on) {
-  const Call call;
-  controls().dropped.erase(kind);
-  if (on) controls().dropped.insert(kind);
+  controls().watches_waits = on;
+  controls().dropped = dropped;
+  return take_lines(controls().sites);
 }
 
 SIM_EXPORT void sim_get_generator(std::uint64_t* state) {
@@ -196,6 +203,16 @@ SIM_EXPORT std::int64_t sim_stream_id(cudaStream_t stream) { return id_of(stream
 SIM_EXPORT bool sim_is_capturing(std::int64_t stream_id) {
   cudaStream_t stream = stream_with(stream_id);
   return Call()->stream(stream)->capture != nullptr;
+}
+
+/// The fields that PyTorch can set, of the current device's newest communicator.
+SIM_EXPORT const char* sim_nccl_config() {
+  const ncclConfig_t config = nccl_configs(current_device).back();
+  std::vector<std::string> lines{"min_ctas " + std::to_string(config.minCTAs),
+                                 "max_ctas " + std::to_string(config.maxCTAs),
+                                 "cga_cluster_size " + std::to_string(config.cgaClusterSize)};
+  if (config.netName != nullptr) lines.push_back(std::string("net_name ") + config.netName);
+  return take_lines(lines);
 }
 
 SIM_EXPORT void sim_pause(bool paused) { pause(current_device, paused); }

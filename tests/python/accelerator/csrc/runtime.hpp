@@ -23,9 +23,6 @@ cudaStream_t pool_stream(bool urgent);
 /// An event that is left out of `Counts::allocations`, since PyTorch makes many.
 cudaEvent_t make_event();
 
-/// `cudaStreamWaitEvent`, marked as one that came through c10.
-cudaError_t wait_for_c10(cudaStream_t stream, cudaEvent_t event);
-
 /// Memory with the rules of a caching allocator: earlier work on `stream` may still be using it,
 /// and once it is released, later work there may reuse it. Neither call makes the host wait.
 void* allocate(std::size_t bytes, cudaStream_t stream);

@@ -14,7 +14,6 @@ from gradsync.torch import _main_grad, _process
 from gradsync.torch._buffers import BROADCAST, MEAN, SUM_OF_CHANGES, Buffers, Named
 from gradsync.torch._gpu import Gpu
 from gradsync.torch._hook import HookRunner
-from gradsync.torch._overlap import Overlap
 from gradsync.torch._report import StepReport, report_from
 from gradsync.torch._setup import Group, Options, Setup
 from gradsync.torch._structure import Structure, parameters_of, sparse_tables
@@ -61,7 +60,6 @@ class Engine:
         self.device = next(
             (p for p in self.parameters if p.requires_grad), self.parameters[0]
         ).device
-        self.overlap = Overlap(module, self.device, options.overlap)
 
         self._connect()
         _process.register(self)
@@ -107,8 +105,10 @@ class Engine:
                 weighted=options.weighted,
                 deadline=options.seconds,
                 hook=self._hook,
-                begin_step=_weakly(self._begin_step, False),
-                end_step=_weakly(self._end_step, None),
+                overlap=options.overlap is None or bool(options.overlap),
+                begin_step=_weakly(self._begin_step, None),
+                list_buffers=_weakly(self._list_buffers, []),
+                end_step=_weakly(self._end_step, []),
                 take_added_mark=_weakly(self._take_added_mark, False),
             )
         )
@@ -172,20 +172,20 @@ class Engine:
                 parameters=[self._names[index]],
             )
 
-    def _begin_step(self) -> bool:
+    def _begin_step(self) -> None:
         self._structure.check()
         if self.on_step is not None:
             self.on_step()
-        self.overlap.start_watching()
-        return self.overlap.allowed(self._hook is not None)
 
-    def _end_step(self, is_root: bool) -> Named | None:
-        self.overlap.stop_watching()
+    def _list_buffers(self, about_to_write: tuple[int, ...] = ()) -> Named:
         options = self.options
         if not self._buffers.exist or not (options.broadcasts_buffers or options.buffer_rules):
-            return None
+            return []
+        return self._buffers.collect(options.broadcasts_buffers, about_to_write)
+
+    def _end_step(self, is_root: bool, in_place: bool) -> Named:
         written = (MEAN, SUM_OF_CHANGES) if is_root else (BROADCAST, MEAN, SUM_OF_CHANGES)
-        return self._buffers.collect(options.broadcasts_buffers, written)
+        return self._list_buffers(() if in_place else written)
 
     def _take_added_mark(self, index: int) -> bool:
         attributes = vars(self.parameters[index])

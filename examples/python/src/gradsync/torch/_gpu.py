@@ -42,7 +42,8 @@ class Gpu:
         config = getattr(options, "config", None)
         return Gpu(
             backend=BACKENDS[device.type],
-            high_priority=getattr(options, "is_high_priority_stream", True),
+            high_priority=getattr(options, "is_high_priority_stream", True)
+            or _is_set("TORCH_NCCL_HIGH_PRIORITY"),
             config={key: getattr(config, key) for key in _CONFIG_FIELDS if hasattr(config, key)},
             network=getattr(config, "net_name", None) or "",
             register_buffers=_registers_buffers(),
@@ -68,5 +69,9 @@ def _options_of(group: Any, device: torch.device) -> Any:
 
 def _registers_buffers() -> bool:
     """Whether either of the variables is set with which DDP's buckets would be registered."""
-    hook = os.environ.get("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "").lower()
-    return hook in ("1", "y", "yes", "t", "true") or os.environ.get("DDP_DISABLE_COMM_MEM") == "0"
+    hook = _is_set("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
+    return hook or os.environ.get("DDP_DISABLE_COMM_MEM") == "0"
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")

@@ -47,7 +47,7 @@ class DistributedDataParallel(TorchDDP):
         buffer_rules: "broadcast", "mean", "sum_of_changes" or "local", by a buffer's name or a
             pattern such as "*.running_mean". The first match counts.
         deadline: The longest wait for other ranks, in seconds. By default the group's timeout.
-        overlap: Whether buckets leave while backward runs. By default they do if that is safe.
+        overlap: `False` keeps every bucket until backward has ended.
         shared_memory: Whether ranks on one host sum from each other's memory.
     """
 
@@ -141,6 +141,14 @@ class DistributedDataParallel(TorchDDP):
 
     def set_weight(self, weight: float) -> None:
         """Sets this rank's weight for the next step only, such as its number of tokens."""
+        if weight != 1 and self._live.handle.has_graph():
+            raise UsageError(
+                "set_weight cannot be used while a CUDA graph of a step exists, since a replay "
+                "keeps the weight that was captured. Scale the loss instead."
+            )
+        self._set_weight(weight)
+
+    def _set_weight(self, weight: float) -> None:
         if weight not in (0, 1) and not self._live.options.weighted:
             raise UsageError(f"a weight of {weight} needs weighted=True in the constructor.")
         self._live.handle.set_weight(float(weight))
@@ -150,7 +158,7 @@ class DistributedDataParallel(TorchDDP):
 
         With a weight, what this rank has accumulated under `no_sync()` counts too.
         """
-        self.set_weight(weight)
+        self._set_weight(weight)
         self._live.handle.take_part()
 
     def abandon(self) -> None:
@@ -191,13 +199,11 @@ class DistributedDataParallel(TorchDDP):
         if trains and self._join_config.throw_on_early_termination:
             Join.notify_join_context(self)
         engine.in_forward = trains
-        engine.overlap.start_watching()
 
     @_disable_dynamo
     def _after_forward(self, output: Any) -> None:
         outputs = [t for t in _find_tensors(output) if t.grad_fn is not None]
         if self._engine is not None:
-            self._engine.overlap.stop_watching()
             self._engine.handle.note_forward(self._reducing, outputs)
         elif any(p.requires_grad for p in self.module.parameters()):
             for tensor in outputs:
@@ -233,7 +239,7 @@ class DistributedDataParallel(TorchDDP):
         return False  # not in forward, which is what DDP's callers ask about
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Collective. Contributions that miss their bucket are repaired without the hook."""
+        """Collective. The hook runs again on a bucket whose parameters had late parts."""
         if not callable(hook):
             raise UsageError(f"a communication hook must be callable, and {hook!r} is not.")
         self._live.install_hook(hook, state)

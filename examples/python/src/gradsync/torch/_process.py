@@ -58,14 +58,9 @@ def misses_ctrl_c() -> bool:
     )
 
 
-def collectives_so_far() -> int:
-    """A number that grows with each collective on any of PyTorch's process groups."""
-    total = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
-        for device in group._device_types:
-            backend: Any = group._get_backend(device)
-            try:
-                total += backend._get_sequence_number_for_group()
-            except RuntimeError:  # a backend that does not count
-                continue
-    return total
+def ranks_of(group_name: str) -> list[int]:
+    """A process group's global ranks, ascending. Empty for a group that was built by hand."""
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        if name == group_name:
+            return sorted(dist.get_process_group_ranks(group))
+    return []

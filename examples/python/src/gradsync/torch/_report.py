@@ -42,6 +42,8 @@ class StepReport:
     """The part of `exposed` that went to a slower rank."""
     buckets: list[BucketReport]
     text: str = field(repr=False)
+    overlap_off: str | None = None
+    """Why the buckets waited for the end of backward, if they did."""
 
     def __str__(self) -> str:
         return self.text
@@ -56,4 +58,6 @@ def report_from(fields: dict[str, Any], names: Sequence[str]) -> StepReport:
         BucketReport(sent, overlapped, None if held is None else names[held], seconds)
         for sent, overlapped, held, seconds in fields["buckets"]
     ]
+    if fields["overlap_off"] is not None:
+        fields["text"] += f"  Overlap is off, because {fields['overlap_off']}.\n"
     return StepReport(**fields)

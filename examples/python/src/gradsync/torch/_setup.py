@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradsync.errors import UsageError
+from gradsync.torch import _gloo
 from gradsync.torch._gpu import Gpu
 
 MIB = 1 << 20
@@ -91,6 +92,7 @@ class Group:
     store: Any
     rank: int
     size: int
+    ranks: list[int]
     shared_memory: bool
     host: str = field(default_factory=lambda: os.environ.get("GRADSYNC_HOST", ""))
 
@@ -102,11 +104,10 @@ class Group:
         if not dist.is_gloo_available():
             raise UsageError("gradsync needs a PyTorch that was built with Gloo.")
         store = dist.distributed_c10d._get_process_group_store(group)
-        return Group(store, group.rank(), group.size(), options.shared_memory)
+        ranks = sorted(dist.get_process_group_ranks(group))
+        return Group(store, group.rank(), group.size(), ranks, options.shared_memory)
 
-    @staticmethod
-    def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    connect = staticmethod(_gloo.connect)
 
 
 @dataclass
@@ -124,6 +125,8 @@ class Setup:
     weighted: bool
     deadline: float
     hook: Callable[..., None] | None
-    begin_step: Callable[[], bool]
-    end_step: Callable[[bool], list[tuple[str, torch.Tensor, int]] | None]
+    overlap: bool
+    begin_step: Callable[[], None]
+    list_buffers: Callable[[], list[tuple[str, torch.Tensor, int]]]
+    end_step: Callable[[bool, bool], list[tuple[str, torch.Tensor, int]]]
     take_added_mark: Callable[[int], bool]
