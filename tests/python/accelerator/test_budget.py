@@ -1,0 +1,217 @@
+"""A steady step through the wrapper does no more than DDP's, and DDP does what we say it does."""
+
+import ctypes
+import functools
+import inspect
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+import pytest
+import ranks
+import simulated as sim
+import torch
+import torch.distributed as dist
+from budget import ddp, page, verdict
+from budget.cases import FORMS, MODELS, NATIVE, RANKS, WRAPPER, Case, Counts, cases_of, most, total
+from gradsync.torch import DistributedDataParallel, _gpu
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+OPTIONS = {"main grad": {"main_grad": True}, "bf16 wire": {"wire_dtype": torch.bfloat16}}
+STOCK = nn.parallel.DistributedDataParallel
+
+
+class Layer(torch.autograd.Function):
+    """Launches nothing: its backward only allocates the weight's gradient."""
+
+    @staticmethod
+    def forward(ctx, token, weight):
+        ctx.weight = weight
+        return torch.empty_like(token)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.empty_like(ctx.weight)
+
+
+class Reentrant(torch.autograd.Function):
+    """Uses weights that the graph does not show, as a reentrant checkpoint does."""
+
+    @staticmethod
+    def forward(ctx, token, weights):
+        ctx.weights = weights
+        return torch.empty_like(token)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        for weight in ctx.weights:
+            with torch.enable_grad():
+                Layer.apply(gradient, weight).backward(gradient)
+        return None, None
+
+
+class Synthetic(nn.Module):
+    def __init__(self, case, rank):
+        super().__init__()
+        dtype = torch.bfloat16 if case.form == "main grad" else torch.float32
+        weights = [nn.Parameter(torch.empty(size, dtype=dtype)) for size in case.sizes]
+        for i, weight in enumerate(weights):
+            self.register_parameter(f"w{i}", weight)
+        for i, channels in enumerate(case.batch_norms):
+            self.register_buffer(f"mean{i}", torch.empty(channels))
+            self.register_buffer(f"variance{i}", torch.empty(channels))
+            self.register_buffer(f"batches{i}", torch.empty((), dtype=torch.long))
+        self.used = [weights[i] for i in reversed(case.arrivals(rank))]
+        self.late = [weights[i] for i in case.late]
+
+    def forward(self, late):
+        token = torch.empty(())
+        if late and self.late:
+            token = Reentrant.apply(token.requires_grad_(), self.late)
+        for weight in self.used:
+            token = Layer.apply(token, weight)
+        return token
+
+
+def step(model, late=False):
+    model.zero_grad()
+    model(late).backward(torch.empty(()))
+
+
+@functools.cache
+def library():
+    return ctypes.CDLL(os.environ["GRADSYNC_SIM_LIBRARY"])
+
+
+def count(work):
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    sim.synchronize()
+    before, old_threads, trips = sim.counts(), threads(), library().sim_round_trips()
+    work()
+    waits, new_threads = sim.counts()["syncs"] - before["syncs"], threads() - old_threads
+    sim.synchronize()
+    more = {name: value - before[name] for name, value in sim.counts().items()}
+    return Counts(
+        read=more["bytes_read"],
+        written=more["bytes_written"],
+        launches=more["kernels"] + more["copies"] + more["collectives"],
+        calls=more["nccl_calls"],
+        sent=more["bytes_sent"],
+        waits=waits,
+        threads=more["threads"] + len(new_threads),
+        trips=library().sim_round_trips() - trips,
+    )
+
+
+def count_wrapper(case, rank):
+    module = Synthetic(case, rank)
+    model = DistributedDataParallel(module, init_sync=False, **OPTIONS.get(case.form, {}))
+    step(model)
+    step(model)
+    counts = count(lambda: step(model, late=True))
+    assert model.report().late == [f"w{i}" for i in case.late], case
+    assert model.report().buckets[0].overlapped or case.form in ("unused", "late"), case
+    return counts
+
+
+def count_all(r, output):
+    sim.configure("lazy", sizes_only=True)
+    _gpu.BACKENDS["sim"] = ctypes.cast(library().sim_counting_backend, ctypes.c_void_p).value
+    cases = [Case(WRAPPER, form, model, r.world) for form in FORMS[WRAPPER] for model in MODELS]
+    everyone = r.gather([count_wrapper(case, r.rank) for case in cases])
+    if r.rank == 0:
+        counts = map(most, zip(*everyone, strict=True))
+        output.write_bytes(pickle.dumps(dict(zip(cases, counts, strict=True))))
+
+
+@functools.cache
+def ours():
+    counts = {}
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "counts")
+        for world in RANKS:
+            ranks.run_on_ranks(functools.partial(count_all, output=output), world)
+            counts |= pickle.loads(output.read_bytes())
+    return counts
+
+
+def test_no_count_exceeds_ddps_by_other_than_the_stated_amount():
+    faults = [each for form in FORMS[WRAPPER] for each in verdict.faults(WRAPPER, form, ours())]
+    assert not faults, "\n" + "\n".join(faults)
+    for case in cases_of(WRAPPER, "default"):
+        assert ours()[case].written >= 2 * 4 * sum(case.sizes)
+
+
+def count_one_rank(r):
+    sim.configure("lazy", sizes_only=True)
+    for model in ("GPT-2", "tiny"):
+        case = Case(WRAPPER, "default", model, 2)
+        wanted = ours()[case]
+        alone = count_wrapper(case, r.rank)
+        assert alone == wanted._replace(sent=0, trips=0), model
+
+
+def test_one_rank_does_the_device_work_of_several():
+    """bench/torch/gpu_step_time.py relies on it."""
+    ours()
+    ranks.run_on_ranks(count_one_rank, 1)
+
+
+def test_the_manual_has_these_counts():
+    assert page.faults(WRAPPER, page.full_table(WRAPPER, ours())) == []
+    assert page.faults("summary", page.summary()) == []
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_derived_buckets_are_pytorchs(model):
+    limits = [dist._DEFAULT_FIRST_BUCKET_BYTES, 25 << 20]
+    case = Case(WRAPPER, "default", model, 2)
+    tensors = [torch.empty(size, device="meta") for size in case.sizes]
+    for order in (case.arrivals(0), list(range(len(tensors)))):
+        theirs, _ = dist._compute_bucket_assignment_by_size(
+            [tensors[i] for i in order], limits, [False] * len(order), order
+        )
+        assert ddp.assign_buckets(case.sizes, order) == theirs
+
+
+@ranks.on_ranks(2)
+def test_the_derived_counts_are_those_of_pytorchs_ddp(r):
+    """With real data, which DDP needs to agree on its buckets, and so on a small model."""
+    can_batch = "batched_grad_copy" in inspect.signature(STOCK).parameters
+    for form in ("default", "bf16 wire", "sharded", "unused"):
+        for batched in (False, True)[: 1 + can_batch]:
+            case = Case(NATIVE if form == "sharded" else WRAPPER, form, "sample", r.world)
+            model = STOCK(
+                Synthetic(case, r.rank),
+                gradient_as_bucket_view=True,
+                find_unused_parameters=ddp.finds_unused(case),
+                **({"batched_grad_copy": True} if batched else {}),
+            )
+            if form == "bf16 wire":
+                model.register_comm_hook(None, bf16_compress_hook)
+            step(model)
+            step(model)
+            counted = count(functools.partial(step, model))
+            if form == "sharded":
+                optimizer = ZeroRedundancyOptimizer(
+                    model.parameters(), torch.optim.SGD, parameters_as_bucket_view=True
+                )
+                counted = total([counted, count(optimizer._sync_params)])
+            derived = total(each.counts for each in ddp.step(case, r.rank, batched))
+            if form == "unused":
+                # The derivation leaves out three small operations, in DDP's favour. Its round trip
+                # is the wait for the device, which no host channel sees.
+                assert derived.read < counted.read < derived.read + 1000
+                assert derived.written < counted.written < derived.written + 1000
+                derived = derived._replace(
+                    read=counted.read,
+                    written=counted.written,
+                    launches=derived.launches + 3,
+                    trips=0,
+                )
+            assert counted == derived, (form, batched)
