@@ -38,10 +38,10 @@ def freeze(model: Synthetic, share: float) -> None:
         parameter.requires_grad_(room >= 0 or position == 0)
 
 
-def measure(name: str, frozen: float, ours: bool) -> float:
+def measure(device: torch.device, name: str, frozen: float, ours: bool) -> float:
     m_mmap_threshold = -3
     ctypes.CDLL(None).mallopt(m_mmap_threshold, 1 << 16)  # so that freed tensors leave the count
-    module = Synthetic(read_shapes(name))
+    module = Synthetic(read_shapes(name), device)
     freeze(module, frozen)
     processes = [0] * RANKS
     dist.all_gather_object(processes, os.getpid())

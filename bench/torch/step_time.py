@@ -12,9 +12,10 @@ import time
 from collections import defaultdict
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from gradsync.torch import DistributedDataParallel
-from synthetic import TINY, Synthetic, on_ranks, read_shapes, require_mean, set_names
+from synthetic import TINY, Shapes, Synthetic, on_ranks, read_shapes, require_mean, set_names
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
@@ -36,27 +37,33 @@ def keep_freed_memory() -> None:
     mallopt(m_mmap_max, 0)
 
 
-def measure(name: str, rounds: int) -> dict[str, float]:
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def measure(device: torch.device, shapes: Shapes, rounds: int) -> dict[str, float]:
     """Each contender's median time for backward, in milliseconds."""
     keep_freed_memory()
-    shapes = read_shapes(name)
-    models: dict[str, nn.Module] = {"bare": Synthetic(shapes)}
+    models: dict[str, nn.Module] = {"bare": Synthetic(shapes, device)}
     for flags in DDP_FLAGS:
         if set(flags) <= set(inspect.signature(TorchDDP).parameters):
             on: dict[str, Any] = dict.fromkeys(flags, True)
-            models[f"DDP({', '.join(flags)})"] = TorchDDP(Synthetic(shapes), **on)
-    models["gradsync"] = DistributedDataParallel(Synthetic(shapes))
+            models[f"DDP({', '.join(flags)})"] = TorchDDP(Synthetic(shapes, device), **on)
+    models["gradsync"] = DistributedDataParallel(Synthetic(shapes, device))
 
     times = defaultdict(list)
-    for _ in range(UNTIMED_ROUNDS + rounds):
+    for turn in range(UNTIMED_ROUNDS + rounds):
         for label, model in models.items():
             model.zero_grad()
             output = model()
             dist.barrier()
+            wait_for(device)
             began = time.perf_counter()
             output.backward()
+            wait_for(device)
             times[label].append(1e3 * (time.perf_counter() - began))
-            if label != "bare":
+            if label != "bare" and turn in (0, UNTIMED_ROUNDS + rounds - 1):
                 require_mean(model)
     return {label: statistics.median(ms[UNTIMED_ROUNDS:]) for label, ms in times.items()}
 
@@ -70,7 +77,7 @@ def main() -> int:
         parser.error("--rounds must be positive")
     missed = False
     for name in arguments.sets or TARGETS:
-        medians = on_ranks(measure, name, arguments.rounds)[0]
+        medians = on_ranks(measure, read_shapes(name), arguments.rounds)[0]
         bare = medians.pop("bare")
         print(f"{name}: backward takes {bare:.0f} ms unwrapped")
         for label, ms in medians.items():

@@ -1,9 +1,8 @@
 """A model with a real one's gradient shapes, whose backward does nothing but write them."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,10 @@ from torch.multiprocessing.spawn import spawn
 RANKS = 2
 GRADIENT_SETS = Path(__file__).resolve().parents[1] / "gradient_sets"
 TINY = "tiny-x5000"
+
+Shapes = Sequence[tuple[int, ...]]
+# Starts a rank's process group from its rank, the size and the store, and returns its device.
+Join = Callable[[int, int, str], torch.device]
 
 
 def set_names() -> list[str]:
@@ -36,19 +39,21 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        return gradients[0], torch.full(*ctx.fill), None
+        return gradients[0], torch.full(*ctx.fill, device=gradients[0].device), None
 
 
 class Synthetic(nn.Module):
-    """Each gradient is filled with the rank's number. A frozen layer takes no part in backward."""
+    """Each gradient is filled with the rank plus one. A frozen layer takes no part in backward."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
         super().__init__()
-        self.layers = [nn.Parameter(torch.ones(shape)) for shape in shapes]
+        self.device = device
+        self.layers = [nn.Parameter(torch.ones(shape, device=device)) for shape in shapes]
         self.registered = nn.ParameterList(self.layers)
 
     def forward(self) -> torch.Tensor:
-        token, value = torch.zeros((), requires_grad=True), float(dist.get_rank())
+        token = torch.zeros((), requires_grad=True, device=self.device)
+        value = dist.get_rank() + 1.0
         for weight in self.layers:
             if weight.requires_grad:
                 token = _Layer.apply(token, weight, value)
@@ -59,29 +64,35 @@ def require_mean(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             gradient = parameter.grad
-            if gradient is None or gradient.view(-1)[0] != (RANKS - 1) / 2:
+            if gradient is None or gradient.view(-1)[0] != (dist.get_world_size() + 1) / 2:
                 raise AssertionError(f"the gradient of {name} is not the mean")
 
 
-@contextlib.contextmanager
-def _process_group(rank: int, folder: str) -> Iterator[None]:
+def join_gloo(rank: int, ranks: int, store: str) -> torch.device:
+    dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    return torch.device("cpu")
+
+
+def _rank_main(
+    rank: int,
+    ranks: int,
+    join: Join,
+    folder: str,
+    work: Callable[..., Any],
+    arguments: tuple[Any, ...],
+) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    yield
+    device = join(rank, ranks, f"file://{folder}/store")
+    torch.save(work(device, *arguments), f"{folder}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _rank_main(
-    rank: int, folder: str, work: Callable[..., Any], arguments: tuple[Any, ...]
-) -> None:
-    with _process_group(rank, folder):
-        torch.save(work(*arguments), f"{folder}/{rank}.pt")
-
-
-def on_ranks(work: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """What `work(*arguments)` returns in each of the new processes."""
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
+def on_ranks(
+    work: Callable[..., Any], *arguments: Any, ranks: int = RANKS, join: Join = join_gloo
+) -> list[Any]:
+    """What `work(device, *arguments)` returns in each of the new processes."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
     with tempfile.TemporaryDirectory() as folder:
-        spawn(_rank_main, (folder, work, arguments), nprocs=RANKS)
-        return [torch.load(f"{folder}/{rank}.pt") for rank in range(RANKS)]
+        spawn(_rank_main, (ranks, join, folder, work, arguments), nprocs=ranks)
+        return [torch.load(f"{folder}/{rank}.pt") for rank in range(ranks)]

@@ -18,6 +18,9 @@ add_subdirectory(${root}/bench/cuda bench)
 add_subdirectory(${root}/examples/slurm slurm)
 add_subdirectory(${root}/examples/train train EXCLUDE_FROM_ALL)
 
+add_executable(probe probe.cu)
+target_link_libraries(probe PRIVATE gradsync::nccl)
+
 add_library(test_main STATIC ../support/doctest.cpp ../support/main.cpp ../support/numbers.cpp)
 target_include_directories(test_main PUBLIC ..)
 target_include_directories(test_main SYSTEM PUBLIC ${root}/.gpu-bundle/include)
