@@ -28,6 +28,7 @@ NEED_TORCH = (
     "include/gradsync/adapters/torch",
     "include/gradsync/backend/c10d",
     "tests/libtorch/",
+    "tests/python/",
 )
 
 

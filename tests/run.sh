@@ -30,7 +30,7 @@ status=0
 ctest --preset "$preset" --parallel "$jobs" "$@" || status=$?
 
 if [[ $preset == tests ]]; then
-  echo "Not run here: PyTorch (tests/python/run.sh) and a real GPU (tests/gpu.sh)."
+  echo "Not run here: PyTorch (tests/python/run.sh, tests/python/accelerator/run.sh) and a real GPU (tests/gpu.sh)."
 fi
 if [[ -s $build/skipped-suites.txt ]]; then
   echo "Skipped suites:"
