@@ -79,9 +79,9 @@ stage_timing() {
 
 stage_device() {
   await_build programs
-  # The filter names the tests that only the simulated program has.
+  # A rehearsal's program has more tests than a GPU's, so the filter names the latter's.
   check native "device: tests" "$tests" --duration \
-    '--source-file-exclude=*/faults_test.cpp,*/steady_test.cpp,*/sim_test.cpp'
+    "--source-file=$(grep -o '[a-z_/]*_test.cpp' "$root/tests/gpu/sources.cmake" | sed 's/^/*/' | paste -sd ,)"
 }
 
 stage_nccl() {

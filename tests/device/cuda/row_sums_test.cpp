@@ -113,7 +113,7 @@ TEST_CASE("a steady sparse step has few launches, and no wait or allocation, wha
           CHECK(after.allocations == before.allocations);
         }
         CHECK((values_of(reducer.gradient(0).values, queue) ==
-               Values(2 * different, static_cast<double>(repeats))));
+               Values(me.size * different, static_cast<double>(repeats))));
         return after.kernels - before.kernels;
       };
       (void)kernels_of(1000, 5, false);
@@ -122,7 +122,7 @@ TEST_CASE("a steady sparse step has few launches, and no wait or allocation, wha
       CHECK(kernels_of(1, 2000) == 4);
       CHECK(kernels_of(1000, 1) == 4);
       // Beyond one tile the sort takes two launches, and one for each 8 bits: six at most.
-      CHECK(kernels_of(200, 25) == 7);
+      CHECK(kernels_of(300, 16) == 7);
     });
   });
 }
