@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gradsync/core/module_buffer.hpp"
-#include "gradsync/detail/buffer_set.hpp"
+#include "gradsync/detail/buffers/buffer_set.hpp"
 
 namespace gradsync {
 

@@ -10,9 +10,9 @@
 
 #include "gradsync/backend/threads.hpp"
 #include "gradsync/bucketing/by_size.hpp"
-#include "gradsync/detail/composition.hpp"
-#include "gradsync/detail/report_text.hpp"
-#include "gradsync/detail/step.hpp"
+#include "gradsync/detail/reducer/composition.hpp"
+#include "gradsync/detail/reducer/report_text.hpp"
+#include "gradsync/detail/reducer/contributions.hpp"
 #include "gradsync/precision/accumulation.hpp"
 #include "gradsync/slot.hpp"
 #include "gradsync/unused/policies.hpp"

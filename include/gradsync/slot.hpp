@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "gradsync/detail/step.hpp"
+#include "gradsync/detail/reducer/contributions.hpp"
 
 namespace gradsync {
 

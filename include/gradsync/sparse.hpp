@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "gradsync/detail/sparse_step.hpp"
+#include "gradsync/detail/sparse/sparse_step.hpp"
 
 namespace gradsync {
 

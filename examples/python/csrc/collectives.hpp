@@ -18,8 +18,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/adapters/torch/hooks.hpp"
-#include "gradsync/adapters/torch/launch_order.hpp"
+#include "gradsync/adapters/torch/detail/hooks.hpp"
+#include "gradsync/adapters/torch/detail/launch_order.hpp"
 
 namespace gradsync::python {
 

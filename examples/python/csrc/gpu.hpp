@@ -12,7 +12,7 @@
 #include <string>
 #include <utility>
 
-#include "gradsync/adapters/torch/tensor.hpp"
+#include "gradsync/adapters/torch/detail/tensor.hpp"
 #include "nccl.hpp"
 
 namespace gradsync::python {

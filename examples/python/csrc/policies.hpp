@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/adapters/torch/launch_order.hpp"
-#include "gradsync/adapters/torch/tensor.hpp"
+#include "gradsync/adapters/torch/detail/launch_order.hpp"
+#include "gradsync/adapters/torch/detail/tensor.hpp"
 #include "gradsync/core/wire.hpp"
 #include "interpreter.hpp"
 

@@ -14,7 +14,7 @@
 
 #include "collectives.hpp"
 #include "gpu.hpp"
-#include "gradsync/adapters/torch/attachment.hpp"
+#include "gradsync/adapters/torch/detail/autograd_reducer.hpp"
 #include "gradsync/backend/c10d.hpp"
 #include "gradsync/backend/shared_memory.hpp"
 #include "gradsync/precision/int8_wire.hpp"

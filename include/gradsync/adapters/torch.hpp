@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/adapters/torch/attachment.hpp"
+#include "gradsync/adapters/torch/detail/autograd_reducer.hpp"
 
 namespace gradsync {
 

@@ -17,7 +17,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/c10d/links.hpp"
+#include "gradsync/backend/detail/c10d/groups.hpp"
 #include "gradsync/core/backend.hpp"
 #include "gradsync/device/host/device.hpp"
 

@@ -13,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-#include "gradsync/backend/detail/mpi_collectives.hpp"
+#include "gradsync/backend/detail/mpi/collectives.hpp"
 #include "gradsync/core/backend.hpp"
 
 namespace gradsync::backend {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/nccl/connection.cuh"
+#include "gradsync/backend/detail/nccl/connection.cuh"
 #include "gradsync/core/backend.hpp"
 
 namespace gradsync {

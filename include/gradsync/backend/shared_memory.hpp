@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/host_map.hpp"
-#include "gradsync/backend/detail/memory_sharing.hpp"
+#include "gradsync/backend/detail/shm/host_map.hpp"
+#include "gradsync/backend/detail/shm/memory_sharing.hpp"
 #include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
 

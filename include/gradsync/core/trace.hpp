@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-#include "gradsync/core/json.hpp"
+#include "gradsync/detail/util/json.hpp"
 #include "gradsync/core/watch.hpp"
 
 namespace gradsync {

@@ -11,7 +11,7 @@
 
 #include "gradsync/core/dtype.hpp"
 #include "gradsync/core/errors.hpp"
-#include "gradsync/core/text.hpp"
+#include "gradsync/detail/util/text.hpp"
 
 namespace gradsync {
 

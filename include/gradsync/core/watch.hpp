@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "gradsync/core/errors.hpp"
-#include "gradsync/core/text.hpp"
+#include "gradsync/detail/util/text.hpp"
 
 namespace gradsync {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gradsync/bucketing/any.hpp"
-#include "gradsync/engine/plan_check.hpp"
+#include "gradsync/detail/plan/plan_check.hpp"
 #include "gradsync/testing/detail/samples.hpp"
 
 namespace gradsync {

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "gradsync/engine/model.hpp"
+#include "gradsync/detail/plan/model.hpp"
 #include "gradsync/testing/detail/examiner.hpp"
 
 namespace gradsync {

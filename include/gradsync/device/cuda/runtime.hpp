@@ -10,7 +10,7 @@
 #include <type_traits>
 
 #include "gradsync/core/errors.hpp"
-#include "gradsync/core/text.hpp"
+#include "gradsync/detail/util/text.hpp"
 #include "gradsync/core/view.hpp"
 
 namespace gradsync {

@@ -8,7 +8,7 @@
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/device/host/device.hpp"
-#include "gradsync/engine/hash.hpp"
+#include "gradsync/detail/util/hash.hpp"
 
 namespace gradsync::detail {
 

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "gradsync/adapters/torch/detail/backward.hpp"
+#include "gradsync/core/errors.hpp"
+
+namespace gradsync::detail::autograd {
+
+/// A `shared_ptr` or an `intrusive_ptr`, depending on PyTorch's version.
+using NodePointer = decltype(torch::autograd::get_current_node());
+
+/// The node that accumulates a parameter's gradient. It lasts while it is held, so the hooks of a
+/// frozen parameter are in place if that is unfrozen later.
+inline NodePointer accumulator_of(const at::Tensor& parameter) {
+  const bool trained = parameter.requires_grad();
+  parameter.set_requires_grad(true);
+  NodePointer node = torch::autograd::impl::grad_accumulator(parameter);
+  parameter.set_requires_grad(trained);
+  return node;
+}
+
+/// Whether the current pass runs only a part of its graph, as `autograd.grad` does.
+inline bool pass_is_partial() {
+  const auto* const filter = torch::autograd::get_current_graph_task_exec_info();
+  return filter != nullptr && !filter->empty();
+}
+
+/// Whether the current pass does not filter this node out.
+inline bool will_run(const NodePointer& node) {
+  if (!pass_is_partial()) return true;
+  const auto& filter = *torch::autograd::get_current_graph_task_exec_info();
+  const auto found = filter.find(node.get());
+  return found != filter.end() && found->second.needed_;
+}
+
+/// What autograd tells a reducer. The calls come with `mutex_` held, inside a pass.
+class Listener : public Participant {
+ public:
+  /// Begins the pass of each listener whose output it is going to reach. If it throws on its way
+  /// there, all must abandon their steps, or they would fall behind one another.
+  static void tell_those_ahead() {
+    if (pass_is_partial()) return;
+    const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+    std::vector<Weak> ahead;
+    {
+      const std::scoped_lock lock(waiting().mutex);
+      for (const auto& [hook, output] : waiting().outputs) {
+        if (graph.contains(output.first)) ahead.push_back(output.second);
+      }
+    }
+    for (const Weak& weak : ahead) tell_of_output(weak);
+  }
+
+ protected:
+  /// If no hook of the user's is waiting to see the gradient, it may take it and return true.
+  virtual bool before_accumulation(std::size_t index, const at::Tensor& incoming,
+                                   bool unwatched) = 0;
+  virtual void after_accumulation(std::size_t index, const at::Tensor& incoming) = 0;
+  /// Whether a pass that reaches the module's output is one that should have reached a parameter.
+  [[nodiscard]] virtual bool trains() const = 0;
+
+  static bool has_listener(torch::autograd::Node& node) {
+    return std::ranges::any_of(node.post_hooks(), [](const auto& hook) {
+      const auto* const ours = dynamic_cast<const After*>(hook.get());
+      return ours != nullptr && !ours->listener.expired();
+    });
+  }
+
+  /// Hooks are never taken off, since autograd may be running them. They fall silent with us.
+  void listen_to_accumulator(torch::autograd::Node& node, std::size_t index) {
+    auto after = std::make_unique<After>(self(), index);
+    node.add_pre_hook(std::make_unique<Before>(self(), index, node, after.get()));
+    node.add_post_hook(std::move(after));
+  }
+
+  /// Makes a pass through `output` count, even if it reaches no parameter or throws before it does.
+  void listen_to_output(const at::Tensor& output) {
+    if (!output.grad_fn()) return;
+    auto& hooks = output.grad_fn()->tensor_pre_hooks();  // the first that run
+    hooks.insert(hooks.begin(), std::make_unique<AtOutput>(self(), *output.grad_fn()));
+  }
+
+ private:
+  using List = torch::autograd::variable_list;
+  using Weak = std::weak_ptr<Listener>;
+
+  Weak self() { return std::static_pointer_cast<Listener>(shared_from_this()); }
+
+  /// The outputs that no pass has reached yet, by their hooks.
+  struct Waiting {
+    std::mutex mutex;
+    std::unordered_map<const void*, std::pair<torch::autograd::Node*, Weak>> outputs;
+  };
+
+  static Waiting& waiting() {
+    static auto* const one = new Waiting();  // graphs may outlive static objects
+    return *one;
+  }
+
+  /// Returns whether that began the listener's pass.
+  template <class Call>
+  static bool tell(const Weak& weak, Call call) {
+    const std::shared_ptr<Listener> listener = weak.lock();
+    if (!listener) return false;
+    try {
+      const std::scoped_lock lock(listener->mutex_);
+      const bool was_in_pass = listener->in_pass();
+      call(*listener);
+      return !was_in_pass && listener->in_pass();
+    } catch (const Error&) {
+      listener->rethrow();
+    }
+    return false;
+  }
+
+  static bool tell_of_output(const Weak& weak) {
+    return tell(weak, [](Listener& to) {
+      if (to.trains()) (void)to.enlist();
+    });
+  }
+
+  struct PreHook : torch::autograd::FunctionPreHook {
+    explicit PreHook(Weak to) : listener(std::move(to)) {}
+    void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*arguments*/) const override {
+      try {
+        throw UsageError("gradsync does not support compiled autograd. Compile only the module.");
+      } catch (const Error&) {
+        if (const auto alive = listener.lock()) alive->rethrow();
+        throw;
+      }
+    }
+    Weak listener;
+  };
+
+  struct After final : torch::autograd::FunctionPostHook {
+    After(Weak to, std::size_t number) : listener(std::move(to)), index(number) {}
+    List operator()(const List& outputs, const List& inputs) override {
+      tell(listener, [&](Listener& to) {
+        if (to.in_pass()) to.after_accumulation(index, inputs.front());
+      });
+      return outputs;
+    }
+    Weak listener;
+    std::size_t index;
+  };
+
+  struct Before final : PreHook {
+    Before(Weak to, std::size_t number, torch::autograd::Node& owner, const After* partner)
+        : PreHook(std::move(to)), index(number), node(owner), after(partner) {}
+    List operator()(const List& grads) override {
+      bool taken = false;
+      const bool began = tell(listener, [&](Listener& to) {
+        // The user's hooks must have run before a gradient can leave, whenever they were added.
+        auto& hooks = node.post_hooks();
+        if (hooks.back().get() != after) {
+          std::ranges::stable_partition(hooks,
+                                        [&](const auto& hook) { return hook.get() != after; });
+        }
+        taken = !to.enlist();  // the pass has been abandoned, and must leave no gradient
+        if (taken) return;
+        const bool unwatched =
+            hooks.size() == 1 && node.pre_hooks().size() == 1 && !node.tensor_post_acc_grad_hooks();
+        taken = to.before_accumulation(index, grads.front(), unwatched);
+      });
+      if (began) tell_those_ahead();
+      return taken ? List(1) : grads;
+    }
+    std::size_t index;
+    torch::autograd::Node& node;
+    const torch::autograd::FunctionPostHook* after;
+  };
+
+  struct AtOutput final : PreHook {
+    AtOutput(Weak to, torch::autograd::Node& owner) : PreHook(std::move(to)) {
+      const std::scoped_lock lock(waiting().mutex);
+      waiting().outputs.try_emplace(this, &owner, listener);
+    }
+    AtOutput(const AtOutput&) = delete;
+    AtOutput& operator=(const AtOutput&) = delete;
+    ~AtOutput() override { stop_waiting(); }
+
+    List operator()(const List& grads) override {
+      if (pass_is_partial()) return grads;
+      stop_waiting();  // or each loss that the user keeps would be looked at in every pass
+      if (tell_of_output(listener)) tell_those_ahead();
+      return grads;
+    }
+
+    void stop_waiting() const {
+      const std::scoped_lock lock(waiting().mutex);
+      waiting().outputs.erase(this);
+    }
+  };
+};
+
+}  // namespace gradsync::detail::autograd

@@ -1,0 +1,352 @@
+#pragma once
+
+// Launches buckets in backward, in an order among other collectives that is the same on every rank.
+// Two NCCL communicators need that, and so does a communication hook on the user's process group.
+//
+// Each bucket has an agreed point among the other collectives. It leaves no earlier than that, and
+// before the next of them, ready or not: what it misses is repaired. Of the reducers in one pass,
+// the oldest leads, and the younger ones count its buckets among the other collectives.
+
+#include <c10/core/Device.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradsync/adapters/torch/detail/launch_points.hpp"
+#include "gradsync/reducer.hpp"
+
+namespace gradsync::detail::autograd {
+
+/// Why the buckets of a step did not leave during backward.
+namespace no_overlap {
+inline constexpr const char* unwanted = "a rank has passed overlap=False";
+inline constexpr const char* learning =
+    "the ranks are still learning where its buckets fit among those of an older wrapper";
+inline constexpr const char* other_wrappers =
+    "its backward pass has an older wrapper too, and not all ranks have the same wrappers in it";
+inline constexpr const char* other_ranks =
+    "its backward pass has an older wrapper too, which lacks some of its ranks. Make the wrapper "
+    "with the most ranks first";
+inline constexpr const char* nested =
+    "its backward pass has another wrapper too, and one of them is hidden in a nested pass, such "
+    "as a reentrant checkpoint's";
+inline constexpr const char* no_pass =
+    "a rank has taken part in a step with no backward pass, while the others ran collectives in "
+    "theirs";
+}  // namespace no_overlap
+
+class LaunchOrder {
+ public:
+  /// While one exists, this thread's collectives are gradsync's own, and are not counted.
+  class OwnCollectives {
+   public:
+    OwnCollectives() noexcept { ++depth_; }
+    OwnCollectives(const OwnCollectives&) = delete;
+    OwnCollectives& operator=(const OwnCollectives&) = delete;
+    ~OwnCollectives() { --depth_; }
+    static bool active() noexcept { return depth_ > 0; }
+
+   private:
+    static inline thread_local int depth_ = 0;
+  };
+
+  /// `age` orders this process's reducers, oldest first. `ranks` ascend, in the job's numbering.
+  LaunchOrder(ReducerBase& reducer, at::Device device, std::uint64_t age, std::vector<int> ranks,
+              bool overlap)
+      : step_(Access::step(reducer)),
+        gpu_(device.is_cpu() ? nullptr : Gpus::instance().group_of(device.index())),
+        age_(age),
+        ranks_(std::move(ranks)),
+        points_{LaunchPoints(step_.parameters().size()), LaunchPoints(step_.parameters().size())},
+        wanted_(overlap) {
+    for (const Parameter& parameter : step_.parameters()) model_.add(parameter.name);
+  }
+  LaunchOrder(const LaunchOrder&) = delete;
+  LaunchOrder& operator=(const LaunchOrder&) = delete;
+  ~LaunchOrder() { leave(); }
+
+  /// Call it in backward, before a collective of these `ranks`.
+  static void before_collective(std::span<const int> ranks) {
+    std::vector<std::shared_ptr<Group>> groups = Gpus::instance().all();
+    groups.push_back(group_of_this_thread());
+    for (const auto& group : groups) {
+      const std::scoped_lock lock(group->mutex);
+      for (LaunchOrder* member : group->members) {
+        const bool common = std::ranges::includes(ranks, member->ranks_);
+        member->flags_ |= common ? ran_collectives : 0U;
+        member->make_way(common);
+      }
+    }
+  }
+
+  /// A step begins, with a backward pass or in place of one.
+  void begin_step(bool has_pass) {
+    leave();
+    role_ = Role::undecided;
+    now_ = {};
+    flags_ = (has_pass ? 0U : had_no_pass) | (wanted_ ? 0U : unwanted);
+    in_backward_ = has_pass;
+    compared_ = false;
+    waits_because_ = nullptr;
+    open_slot_.reset();
+    // All backward passes on a GPU share a thread of autograd's. On the CPU each has its caller's.
+    group_ = gpu_ ? gpu_ : group_of_this_thread();
+    const std::scoped_lock lock(group_->mutex);
+    auto& members = group_->members;
+    members.insert(std::ranges::upper_bound(members, age_, {}, &LaunchOrder::age_), this);
+  }
+
+  /// A parameter has got a gradient. Launches the buckets that are ready, and whose point has come.
+  void note_arrival(ParamId id) {
+    const std::scoped_lock lock(group_->mutex);
+    choose_roles();
+    if (role_ == Role::waiting) return;
+    points().note_arrival(id, now_);
+    launch_up_to(now_, /*only_if_ready=*/true);
+  }
+
+  /// A kernel may write to the parameter's gradient until the pass ends.
+  void note_open_to_the_end(ParamId id) {
+    const std::scoped_lock lock(group_->mutex);
+    if (role_ == Role::leading || role_ == Role::following) points().note_arrival(id, Point::end());
+  }
+
+  /// Returns a parameter that was being written when its bucket had to leave, if there was one.
+  std::optional<ParamId> end_pass() {
+    const std::scoped_lock lock(group_->mutex);
+    in_backward_ = false;
+    return open_slot_;
+  }
+
+  /// Call it before the reducer's `start_finish`. Returns flags for the step record.
+  std::uint32_t before_finish() {
+    const std::shared_ptr<Group> group = group_;
+    const std::scoped_lock lock(group->mutex);
+    choose_roles();
+    compare_alone();
+    if (!juniors().empty()) {
+      while (step_.next_bucket(/*only_if_ready=*/false)) launch_next();
+      make_juniors_give_way();  // for the repair, and whatever else ends the step
+    }
+    if (role_ != Role::waiting && (flags_ & had_no_pass) == 0) {
+      if (role_ == Role::following && !points().known()) waits_because_ = no_overlap::learning;
+      const Flag flag = role_ == Role::leading ? new_points_to_lead : new_points_to_follow;
+      if (points().end_pass(step_.plan())) flags_ |= flag;
+    }
+    leave();
+    return flags_;
+  }
+
+  /// Collective: takes the ranks' flags. Returns why this step's buckets waited, or null.
+  const char* after_step(const StepReport& report, std::uint32_t flags) {
+    const char* const reason = off_because_ ? off_because_ : waits_because_;
+    leads_others_ = leads_others_ || (flags & has_juniors) != 0;
+    if ((flags & ran_collectives) != 0 && (flags & had_no_pass) != 0)
+      off_because_ = no_overlap::no_pass;
+    if ((flags & overtaken) != 0) off_because_ = no_overlap::nested;
+    if ((flags & unwanted) != 0) return off_because_ = no_overlap::unwanted;
+    if (off_because_) return reason;
+    step_.channel().begin({"the order of the buckets", report.step});
+    for (const Flag flag : {new_points_to_lead, new_points_to_follow}) {
+      LaunchPoints& points = points_[flag == new_points_to_lead ? 0 : 1];
+      if ((flags & flag) != 0 || (report.replanned && points.known())) {
+        points.agree(step_.channel(), step_.plan());
+      }
+    }
+    return reason;
+  }
+
+  /// Stops taking part in the pass, also after a failure.
+  void leave() noexcept {
+    if (const std::shared_ptr<Group> group = std::exchange(group_, nullptr)) {
+      const std::scoped_lock lock(group->mutex);
+      std::erase(group->members, this);
+    }
+  }
+
+ private:
+  enum class Role : std::uint8_t {
+    undecided,
+    leading,    ///< It is the oldest in the pass.
+    following,  ///< Its buckets go between those of older reducers.
+    waiting,    ///< Its buckets wait until the older reducers have ended their steps.
+  };
+
+  enum Flag : std::uint32_t {
+    unwanted = 1U << 0U,
+    had_no_pass = 1U << 1U,
+    ran_collectives = 1U << 2U,
+    has_juniors = 1U << 3U,
+    overtaken = 1U << 4U,
+    new_points_to_lead = 1U << 5U,
+    new_points_to_follow = 1U << 6U,
+  };
+
+  /// The reducers that are in a step together, oldest first. The lock guards all their state.
+  struct Group {
+    std::recursive_mutex mutex;
+    std::vector<LaunchOrder*> members;
+  };
+
+  class Gpus {
+   public:
+    static Gpus& instance() {
+      static auto* const one = new Gpus();  // autograd's threads may outlive static objects
+      return *one;
+    }
+    std::shared_ptr<Group> group_of(int device) {
+      const std::scoped_lock lock(mutex_);
+      return groups_.try_emplace(device, std::make_shared<Group>()).first->second;
+    }
+    std::vector<std::shared_ptr<Group>> all() {
+      const std::scoped_lock lock(mutex_);
+      std::vector<std::shared_ptr<Group>> result;
+      for (const auto& [device, group] : groups_) result.push_back(group);
+      return result;
+    }
+
+   private:
+    std::mutex mutex_;
+    std::map<int, std::shared_ptr<Group>> groups_;
+  };
+
+  static const std::shared_ptr<Group>& group_of_this_thread() {
+    thread_local const auto group = std::make_shared<Group>();
+    return group;
+  }
+
+  /// One reducer may lead in some steps and follow in others, as a GAN's discriminator does.
+  LaunchPoints& points() noexcept { return points_[role_ == Role::leading ? 0 : 1]; }
+
+  [[nodiscard]] std::span<LaunchOrder* const> juniors() const noexcept {
+    return {std::ranges::find(group_->members, this) + 1, group_->members.end()};
+  }
+
+  /// By the first launch, the pass has begun for every reducer that its graph shows.
+  void choose_roles() {
+    if (role_ != Role::undecided) return;
+    if (LaunchOrder* const oldest = group_->members.front(); oldest != this) {
+      oldest->choose_roles();
+      if (role_ == Role::undecided) wait(no_overlap::nested);
+      return;
+    }
+    role_ = Role::leading;
+    Hash pass;
+    for (LaunchOrder* junior : juniors()) {
+      if (junior->role_ != Role::undecided) junior->step_aside();
+      if (junior->role_ == Role::undecided) pass.add(junior->model_.value());
+    }
+    const bool same_pass = leads_others_ && compare(pass.value());
+    for (LaunchOrder* junior : juniors()) {
+      if (junior->role_ != Role::undecided) continue;
+      flags_ |= has_juniors;
+      if (!std::ranges::includes(ranks_, junior->ranks_)) {
+        junior->wait(no_overlap::other_ranks);
+      } else if (same_pass) {
+        junior->role_ = Role::following;
+      } else {
+        junior->wait(leads_others_ ? no_overlap::other_wrappers : no_overlap::learning);
+      }
+    }
+  }
+
+  void wait(const char* reason) noexcept {
+    role_ = Role::waiting;
+    waits_because_ = reason;
+  }
+
+  /// An older reducer has turned up in mid-pass. All that may have left on any rank goes before it.
+  void step_aside() {
+    if (role_ == Role::waiting) return;
+    ignoring_failure([&] {
+      launch_up_to(Point(Point::end().value() - 1), /*only_if_ready=*/false);
+      step_.await_launched();
+    });
+    flags_ |= overtaken;
+    wait(no_overlap::nested);
+  }
+
+  /// Collective: whether every rank has the same younger reducers in this pass. One that calls
+  /// `take_part` on each in turn has none. A reducer that has ever had any asks once in each step.
+  bool compare(std::uint64_t juniors) {
+    compared_ = true;
+    std::array<std::uint64_t, 2> both{juniors, ~juniors};
+    step_.channel().begin({"the order of the wrappers", Activity::no_step});
+    step_.channel().combine_bits(both);
+    return (both[0] & both[1]) == 0;
+  }
+
+  void compare_alone() {
+    if (leads_others_ && !compared_) (void)compare(Hash().value());
+  }
+
+  void launch_up_to(Point last, bool only_if_ready) {
+    while (const std::optional<std::size_t> bucket = step_.next_bucket(only_if_ready)) {
+      if (off_because_ || points()[*bucket] > last) break;
+      launch_next();
+    }
+  }
+
+  void launch_next() {
+    compare_alone();
+    make_juniors_give_way();
+    if (const std::optional<ParamId> open = step_.launch_next(in_backward_)) open_slot_ = open;
+    // On the CPU each reducer's hook runs on a thread of its own.
+    if (!juniors().empty()) step_.await_launched();
+  }
+
+  void make_juniors_give_way() {
+    for (LaunchOrder* junior : juniors())
+      junior->make_way(std::ranges::includes(ranks_, junior->ranks_));
+  }
+
+  /// Launches all that must precede another collective, and counts that.
+  void make_way(bool common) {
+    ignoring_failure([&] {
+      choose_roles();
+      if (role_ == Role::waiting) return;
+      launch_up_to(now_.before(common), /*only_if_ready=*/false);
+      if (common) step_.await_launched();
+    });
+    now_ = now_.after(common);
+  }
+
+  template <class Work>
+  static void ignoring_failure(Work work) {
+    try {
+      work();
+    } catch (const Error&) {  // the reducer has failed, and throws this from its own next call
+    }
+  }
+
+  Step& step_;
+  std::shared_ptr<Group> gpu_;
+  std::uint64_t age_;
+  std::vector<int> ranks_;
+  Hash model_;
+  std::array<LaunchPoints, 2> points_;
+  bool wanted_;
+  bool leads_others_ = false;
+  const char* off_because_ = nullptr;
+
+  // Of the step
+  std::shared_ptr<Group> group_;
+  Role role_ = Role::undecided;
+  Point now_;
+  std::uint32_t flags_ = 0;
+  bool in_backward_ = false;
+  bool compared_ = false;
+  const char* waits_because_ = nullptr;
+  std::optional<ParamId> open_slot_;
+};
+
+}  // namespace gradsync::detail::autograd

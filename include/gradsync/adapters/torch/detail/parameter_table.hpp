@@ -1,0 +1,164 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradsync/adapters/torch/detail/gradient.hpp"
+#include "gradsync/adapters/torch/detail/module_state.hpp"
+#include "gradsync/adapters/torch/detail/parameter_watch.hpp"
+
+namespace gradsync::detail::autograd {
+
+/// A module's parameters, in the caller's order, and what is done to all of them at once.
+class Roster {
+ public:
+  struct Entry {
+    Watched parameter;
+    std::optional<Gradient> dense;  ///< Empty if its gradient is sparse, or it can have none.
+  };
+
+  /// Sets `pass.device`. Throws `UsageError` for a parameter that cannot be trained here.
+  Roster(std::span<const Member> members, Pass& pass) : order_(members.size()) {
+    if (members.empty()) throw UsageError("the module has no parameters to synchronise.");
+    const auto trained = std::ranges::find_if(
+        members, [](const Member& member) { return member.tensor.requires_grad(); });
+    pass.device = (trained == members.end() ? members.front() : *trained).tensor.device();
+
+    entries_.reserve(members.size());
+    for (const Member& member : members) {
+      const at::Tensor& tensor = member.tensor;
+      const bool trainable = is_plain(tensor) && floating_type(tensor.scalar_type()) &&
+                             tensor.device() == pass.device && tensor.is_leaf() &&
+                             !tensor.is_inference();
+      Entry& entry = entries_.emplace_back(
+          Entry{{member, trainable ? accumulator_of(tensor) : NodePointer()}, std::nullopt});
+      entry.parameter.require_attached();
+      if (!trainable) continue;
+      if (member.sparse && pass.place != Place::main_grad) {
+        tables_.push_back({member.name, tensor});
+      } else {
+        entry.dense.emplace(pass, described_.size(), tensor);
+        described_.push_back(entry.dense->describe(member.name));
+        positions_.push_back(entries_.size() - 1);
+      }
+    }
+  }
+
+  [[nodiscard]] std::span<Entry> entries() noexcept { return entries_; }
+  [[nodiscard]] std::span<const NamedTensor> tables() const noexcept { return tables_; }
+  /// The reducer's parameters. It can be called once.
+  [[nodiscard]] std::vector<Parameter> take_description() noexcept { return std::move(described_); }
+  /// Where each of the reducer's parameters stands in the caller's list.
+  [[nodiscard]] const std::vector<std::size_t>& positions() const noexcept { return positions_; }
+
+  [[nodiscard]] Gradient& dense(ParamId id) noexcept { return *entries_[positions_[id]].dense; }
+
+  /// Calls `visit(entry, index)` for each.
+  template <class Visit>
+  void sweep(Visit visit) {
+    for (std::size_t index = 0; index < entries_.size(); ++index) {
+      if (index % batch == 0) {
+        prefetch(std::min(batch, entries_.size() - index),
+                 [&](std::size_t i) { return index + i; });
+      }
+      visit(entries_[index], index);
+    }
+  }
+
+  template <class Visit>
+  void for_each_dense(Visit visit) {
+    sweep([&](Entry& entry, std::size_t /*index*/) {
+      if (entry.dense) visit(*entry.dense);
+    });
+  }
+
+  void begin_pass() noexcept { arrivals_ = 0; }
+
+  /// Notes an arrival, and fetches what came next in the last pass.
+  void arrive(std::size_t index) {
+    if (arrivals_ == order_.size()) return;
+    order_[arrivals_++] = index;
+    if (arrivals_ % batch != 1) return;
+    prefetch(std::min(batch, order_.size() - arrivals_),
+             [&](std::size_t i) { return order_[arrivals_ + i]; });
+  }
+
+  void require_attached() {
+    sweep([](const Entry& entry, std::size_t /*index*/) { entry.parameter.require_attached(); });
+  }
+
+  [[nodiscard]] bool any_trained() const {
+    return std::ranges::any_of(
+        entries_, [](const Entry& entry) { return entry.parameter.tensor().requires_grad(); });
+  }
+
+  [[nodiscard]] bool any_gradient() const {
+    return std::ranges::any_of(entries_, [](const Entry& entry) { return shown(entry).defined(); });
+  }
+
+  /// The tensor in which the user sees the entry's gradient, if there is one.
+  static at::Tensor shown(const Entry& entry) {
+    if (entry.dense) return entry.dense->shown();
+    return entry.parameter.accumulator() ? entry.parameter.tensor().mutable_grad() : at::Tensor();
+  }
+
+  /// Takes every gradient away from the user. The caller makes the reducer drop its own.
+  void discard() {
+    for_each_dense([](Gradient& gradient) { gradient.discard(); });
+    for (const NamedTensor& table : tables_) table.tensor.mutable_grad().reset();
+    suspects_.clear();
+  }
+
+  /// Notes that the gradients hold a part of a pass that threw.
+  void suspect() {
+    suspects_.clear();
+    for (const Entry& entry : entries_) {
+      const at::Tensor gradient = shown(entry);
+      if (gradient.defined()) suspects_.push_back({&entry, gradient, version_of(gradient)});
+    }
+  }
+
+  /// Whether the user has left any of those as they were, rather than clearing them.
+  [[nodiscard]] bool take_suspicion() {
+    return std::ranges::any_of(std::exchange(suspects_, {}), [](const Suspect& suspect) {
+      return shown(*suspect.entry).is_same(suspect.gradient) &&
+             version_of(suspect.gradient) == suspect.version;
+    });
+  }
+
+ private:
+  struct Suspect {
+    const Entry* entry;
+    at::Tensor gradient;
+    std::int64_t version;
+  };
+
+  static constexpr std::size_t batch = 16;
+
+  template <class IndexOf>
+  void prefetch(std::size_t count, IndexOf index_of) const {
+    for (std::size_t i = 0; i < count; ++i) autograd::prefetch(&entries_[index_of(i)]);
+    for (const Level level : {Level::objects, Level::their_parts}) {
+      for (std::size_t i = 0; i < count; ++i) {
+        const auto& [parameter, dense] = entries_[index_of(i)];
+        parameter.prefetch(level);
+        if (dense) dense->prefetch(level);
+      }
+    }
+  }
+
+  std::vector<Entry> entries_;
+  std::vector<NamedTensor> tables_;
+  std::vector<Parameter> described_;
+  std::vector<std::size_t> positions_;
+  std::vector<Suspect> suspects_;
+  std::vector<std::size_t> order_;  ///< Of arrival: this pass's so far, then the last one's.
+  std::size_t arrivals_ = 0;
+};
+
+}  // namespace gradsync::detail::autograd

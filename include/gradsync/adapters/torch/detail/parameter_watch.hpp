@@ -1,0 +1,91 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "gradsync/adapters/torch/detail/hooks.hpp"
+#include "gradsync/adapters/torch/detail/prefetch.hpp"
+#include "gradsync/adapters/torch/detail/tensor.hpp"
+#include "gradsync/reducer.hpp"
+
+namespace gradsync::detail::autograd {
+
+/// A parameter as the caller lists it.
+struct Member {
+  std::string name;
+  at::Tensor tensor;
+  bool sparse = false;  ///< Its gradient is row-sparse, and stays so.
+};
+
+/// Notices what the user has done to a parameter since it was attached.
+class Watched {
+ public:
+  Watched(const Member& member, NodePointer accumulator)
+      : tensor_(member.tensor),
+        accumulator_(std::move(accumulator)),
+        layout_(accumulator_ ? Layout(tensor_) : Layout()),
+        name_(member.name) {}
+
+  [[nodiscard]] const at::Tensor& tensor() const noexcept { return tensor_; }
+  [[nodiscard]] const std::string& name() const noexcept { return name_; }
+  /// Null for a parameter that can never be trained here.
+  [[nodiscard]] const NodePointer& accumulator() const noexcept { return accumulator_; }
+
+  /// Throws if its gradient would no longer reach us, or fit. PyTorch gives a parameter a new
+  /// accumulator when its dtype or device changes.
+  void require_attached() const {
+    if (!tensor_.requires_grad()) return;
+    if (!accumulator_) {
+      refuse(
+          "needs a gradient, but only dense floating-point parameters on the device of the "
+          "others can have one. Freeze it, or put it on the ignore list.");
+    }
+    if (torch::autograd::impl::try_get_grad_accumulator(tensor_) != accumulator_ ||
+        !(layout_.describes(tensor_) || Layout(tensor_) == layout_)) {
+      refuse(
+          "has changed its device, dtype, shape or memory format since the module was wrapped. "
+          "Convert the module first, or wrap it again.");
+    }
+  }
+
+  /// Whether its values were written to since the last call.
+  bool was_updated() {
+    const std::int64_t version = version_of(tensor_);
+    return std::exchange(version_, version) != version;
+  }
+
+  /// Counts a step. Freezing moves memory, so a parameter that is switched on and off keeps its
+  /// own.
+  void follow_freezing(ReducerBase& reducer, ParamId id) {
+    const bool before = steps_frozen_ == patience;
+    steps_frozen_ = tensor_.requires_grad() ? 0 : std::min(steps_frozen_ + 1, patience);
+    if (before != (steps_frozen_ == patience)) reducer.set_frozen(id, !before);
+  }
+
+  void prefetch(Level level) const {
+    if (!accumulator_) return;
+    autograd::prefetch(tensor_, level);
+    if (level == Level::objects) return autograd::prefetch(accumulator_.get());
+    autograd::prefetch(torch::autograd::impl::get_autograd_meta(tensor_));
+    autograd::prefetch(accumulator_->pre_hooks().data());
+    autograd::prefetch(accumulator_->post_hooks().data());
+  }
+
+  [[noreturn]] void refuse(const char* what) const {
+    throw UsageError(cat(quote(name_), " ", what), {.parameters = {name_}});
+  }
+
+ private:
+  static constexpr int patience = 4;
+
+  at::Tensor tensor_;
+  NodePointer accumulator_;
+  std::int64_t version_ = 0;
+  int steps_frozen_ = tensor_.requires_grad() ? 0 : patience;
+  Layout layout_;
+  std::string name_;
+};
+
+}  // namespace gradsync::detail::autograd

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradsync/detail/util/worker.hpp"
+#include "gradsync/core/watch.hpp"
+
+namespace gradsync::detail {
+
+/// ORs words over a Gloo group in ceil(log2 N) rounds. In round k a rank sends all it has heard to
+/// the rank 2^k ahead. Hearing twice from one rank does no harm to an OR, so N can be any number.
+///
+/// Gloo's sends and receives cannot be polled, and a wait that times out closes the connections. So
+/// a thread of its own waits for them.
+class Dissemination {
+ public:
+  /// `group` must outlive the exchange.
+  void start(c10d::Backend& group, std::span<const std::uint64_t> words) {
+    group_ = &group;
+    count_ = words.size();
+    rounds_ = static_cast<std::size_t>(std::bit_width(static_cast<unsigned>(group.getSize() - 1)));
+    const auto needed = static_cast<std::int64_t>(((2 * rounds_) + 1) * count_);
+    if (!rows_.defined() || rows_.numel() < needed) {
+      const c10::InferenceMode ordinary(false);  // the tensor outlives the caller's mode
+      rows_ = at::empty({needed}, at::kLong);
+    }
+    std::ranges::copy(words, row(heard_before(0)).begin());
+    worker_.start([this] {
+      try {
+        exchange();
+      } catch (const c10::Error& error) {
+        failure_ = error.what_without_backtrace();
+      } catch (const std::exception& error) {
+        failure_ = error.what();
+      }
+    });
+  }
+
+  /// Whether the exchange has ended, within `limit`.
+  bool wait_for(Seconds limit) { return worker_.wait_for(limit); }
+
+  /// Once it has ended: Gloo's error, or else the result.
+  [[nodiscard]] const std::optional<std::string>& failure() const noexcept { return failure_; }
+  [[nodiscard]] std::span<const std::uint64_t> result() const { return row(heard_before(rounds_)); }
+
+ private:
+  // Each message has a row of its own, since Gloo may still be sending an earlier round's.
+  static std::size_t heard_before(std::size_t round) noexcept { return 2 * round; }
+  static std::size_t received_in(std::size_t round) noexcept { return (2 * round) + 1; }
+
+  [[nodiscard]] std::span<std::uint64_t> row(std::size_t index) const {
+    return {static_cast<std::uint64_t*>(rows_.data_ptr()) + (index * count_), count_};
+  }
+
+  void exchange() {
+    const int size = group_->getSize();
+    const int rank = group_->getRank();
+    // With the length as the tag, ranks that disagree about it time out. Gloo would end the
+    // process.
+    const auto tag = static_cast<int>(count_);
+    std::vector<at::Tensor> message;
+    const auto message_of = [&](std::size_t index) -> std::vector<at::Tensor>& {
+      return message = {rows_.narrow(0, static_cast<std::int64_t>(index * count_), tag)};
+    };
+    // Gloo sends only once it knows of the receive, so all are posted first.
+    for (std::size_t round = 0; round < rounds_; ++round) {
+      const int behind = (rank + size - (1 << round)) % size;
+      work_.push_back(group_->recv(message_of(received_in(round)), behind, tag));
+    }
+    for (std::size_t round = 0; round < rounds_; ++round) {
+      const int ahead = (rank + (1 << round)) % size;
+      work_.push_back(group_->send(message_of(heard_before(round)), ahead, tag));
+      work_[round]->wait();
+      std::ranges::transform(row(heard_before(round)), row(received_in(round)),
+                             row(heard_before(round + 1)).begin(),
+                             [](std::uint64_t a, std::uint64_t b) { return a | b; });
+    }
+    for (std::size_t round = 0; round < rounds_; ++round) work_[rounds_ + round]->wait();
+    work_.clear();
+  }
+
+  c10d::Backend* group_ = nullptr;
+  std::size_t count_ = 0;
+  std::size_t rounds_ = 0;
+  at::Tensor rows_;
+  /// The receives, then the sends. After a failure they stay, since Gloo may still complete some.
+  std::vector<c10::intrusive_ptr<c10d::Work>> work_;
+  std::optional<std::string> failure_;
+  Worker worker_;
+};
+
+}  // namespace gradsync::detail

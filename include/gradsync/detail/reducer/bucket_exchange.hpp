@@ -1,0 +1,214 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "gradsync/core/wire.hpp"
+#include "gradsync/detail/reducer/local_gradients.hpp"
+#include "gradsync/detail/reducer/schedule.hpp"
+
+namespace gradsync::detail {
+
+/// The factors of a step. The gradient is `common * sum(local * contribution)`, still with the loss
+/// scale, and with a divisor that takes every rank to be taking part.
+struct Scales {
+  double local = 1;
+  double common = 1;
+  double loss = 1;
+  /// False on a rank that contributes nothing. Its loss scale may be stale, so it leaves its
+  /// residuals alone.
+  bool feedback = true;
+};
+
+/// Runs the wire on one bucket after another.
+class BucketExchange final : public Exchange {
+ public:
+  BucketExchange(Channel& channel, Schedule& schedule, Intake& intake)
+      : channel_(channel), schedule_(schedule), intake_(intake) {}
+
+  /// The bucket must be closed.
+  void run(std::size_t bucket, Scales scales) {
+    run_wire(bucket, scales, false);
+    intake_.hand_overs().consumed(schedule_.plan()[bucket], stream());
+  }
+
+  /// For a wire that repairs: reduces the bucket's late parts, and adds the result.
+  void run_on_late_parts(std::size_t bucket, Scales scales) { run_wire(bucket, scales, true); }
+
+  [[nodiscard]] int rank() const noexcept override { return channel_.rank(); }
+  [[nodiscard]] Device& device() const noexcept override { return channel_.device(); }
+  [[nodiscard]] Stream stream() const noexcept override { return channel_.stream(); }
+  [[nodiscard]] const BucketShape& shape() const noexcept override { return entry().shape; }
+  [[nodiscard]] std::size_t index() const noexcept override { return bucket_; }
+  [[nodiscard]] std::span<const Piece> pieces() const noexcept override {
+    return schedule_.plan()[bucket_];
+  }
+  [[nodiscard]] bool is_repair() const noexcept override { return late_; }
+  [[nodiscard]] double local_scale() const noexcept override { return scales_.local; }
+  [[nodiscard]] double common_scale() const noexcept override { return scales_.common; }
+
+  std::span<const View> in_place(double scale) override {
+    if (late_) misuse("repairs, so it must read the gradient with gather");
+    ++reads_;
+    HandOvers& hand_overs = intake_.hand_overs();
+    hand_overs.copy_on_own_stream(schedule_.plan()[bucket_], scale);
+    for (const Piece& piece : pieces()) {
+      if (hand_overs.stays_on_its_stream(piece.id)) continue;
+      const Transfer transfer = read(schedule_.gradients().view(piece), piece, scale);
+      if (transfer.from.data != transfer.to.data || scale != 1) transfers_.push_back(transfer);
+    }
+    submit();
+    return entry().runs;
+  }
+
+  void gather(View flat, double scale) override {
+    require_flat(flat, "gather");
+    ++reads_;
+    if (!late_) intake_.hand_overs().copy_on_own_stream(schedule_.plan()[bucket_], 1);
+    std::size_t written = 0;
+    const auto pad_to = [&](std::size_t end) {
+      if (end > written) transfers_.push_back(zeroing(flat.slice(written, end - written)));
+    };
+    for (const auto& [piece, position, owner] : entry().layout.segments) {
+      pad_to(position);
+      append(read(flat.slice(position, piece.count), piece, scale));
+      written = position + piece.count;
+    }
+    pad_to(flat.count);
+    submit();
+  }
+
+  void scatter(ConstView flat) override {
+    require_flat(flat, "scatter");
+    for (const auto& [piece, position, owner] : entry().layout.segments) {
+      if (shape().sharded && owner != rank()) continue;
+      append({schedule_.gradients().view(piece), flat.slice(position, piece.count), 1, late_});
+    }
+    submit();
+  }
+
+  void add_residual(View flat) override {
+    require_feedback(flat);
+    if (!scales_.feedback) return;
+    for (const auto& [piece, position, owner] : entry().layout.segments) {
+      transfers_.push_back({flat.slice(position, piece.count), schedule_.residuals()->view(piece),
+                            scales_.loss, true});
+    }
+    submit();
+  }
+
+  void keep_residual(ConstView flat) override {
+    require_feedback(flat);
+    for (const auto& [piece, position, owner] : entry().layout.segments) {
+      const View next = schedule_.next_residuals().view(piece);
+      transfers_.push_back(scales_.feedback
+                               ? Transfer{next, flat.slice(position, piece.count), 1 / scales_.loss}
+                               : Transfer{next, schedule_.residuals()->view(piece)});
+    }
+    submit();
+  }
+
+  View scratch(std::size_t count, DType dtype) override {
+    const View all = schedule_.scratch();
+    if (size_of(dtype) == 0 || count > (all.count - scratch_used_) / size_of(dtype)) {
+      misuse("took more scratch than its scratch_bytes asked for");
+    }
+    const View part = all.slice(scratch_used_, count * size_of(dtype));
+    scratch_used_ += round_up(part.count, 64);
+    return part.reinterpret(dtype);
+  }
+
+  void all_reduce(std::span<const View> views, double scale) override {
+    channel_.all_reduce(views, scale);
+  }
+  void reduce_scatter(View view, Bounds bounds, double scale) override {
+    require_bounds(view, bounds);
+    channel_.reduce_scatter(view, bounds, scale);
+  }
+  void all_gather(View view, Bounds bounds) override {
+    require_bounds(view, bounds);
+    channel_.all_gather(view, bounds);
+  }
+  void all_to_all(ConstView send, Bounds bounds, View receive) override {
+    require_bounds(send, bounds);
+    if (receive.bytes() < slice_of(send, bounds, rank()).bytes() * (bounds.size() - 1)) {
+      misuse("gave all_to_all too little room to receive in");
+    }
+    channel_.all_to_all(send, bounds, receive);
+  }
+
+ private:
+  [[nodiscard]] const Schedule::Entry& entry() const noexcept { return schedule_[bucket_]; }
+
+  void run_wire(std::size_t bucket, Scales scales, bool late) {
+    bucket_ = bucket;
+    scales_ = scales;
+    late_ = late;
+    scratch_used_ = 0;
+    reads_ = 0;
+    schedule_.wire().reduce(*this);
+    if (reads_ != 1) misuse("must read the gradient with exactly one call of in_place or gather");
+  }
+
+  [[nodiscard]] Transfer read(View to, const Piece& piece, double scale) const noexcept {
+    if (!late_) return scaled_copy(to, intake_.source(piece), scale);
+    const ConstView whole = intake_.late_source(piece.id);
+    return scaled_copy(to, whole.data ? whole.slice(piece.offset, piece.count) : whole, scale);
+  }
+
+  /// Extends the last transfer if this one continues it, since a launch takes only so many.
+  void append(const Transfer& next) {
+    const auto continues = [](ConstView first, ConstView then) {
+      return first.data != nullptr && first.dtype == then.dtype &&
+             first.slice(first.count, 0).data == then.data;
+    };
+    if (Transfer* last = transfers_.empty() ? nullptr : &transfers_.back();
+        last != nullptr && continues(last->to, next.to) && continues(last->from, next.from)) {
+      last->to.count += next.to.count;
+      last->from.count += next.from.count;
+    } else {
+      transfers_.push_back(next);
+    }
+  }
+
+  void submit() {
+    if (!transfers_.empty()) device().transfer(transfers_, stream());
+    transfers_.clear();
+  }
+
+  void require_flat(ConstView flat, const char* call) const {
+    if (flat.count != shape().count || !is_floating(flat.dtype)) {
+      misuse(cat("must give ", call, " ", shape().count, " floating-point elements"));
+    }
+  }
+  void require_feedback(ConstView flat) const {
+    if (late_) misuse("uses a residual in a repair");
+    if (!schedule_.residuals()) misuse("uses a residual, but its traits lack error_feedback");
+    require_flat(flat, "a residual");
+  }
+  void require_bounds(ConstView view, Bounds bounds) const {
+    if (bounds.size() != shape().bounds.size() || bounds.front() != 0 ||
+        bounds.back() > view.count || !std::is_sorted(bounds.begin(), bounds.end())) {
+      misuse("must give bounds that ascend from 0 within the view, one more than there are ranks");
+    }
+  }
+  [[noreturn]] void misuse(const std::string& what) const {
+    throw UsageError(cat("bucket ", bucket_, ": the wire ", quote(schedule_.wire().traits().name),
+                         " ", what, "."));
+  }
+
+  Channel& channel_;
+  Schedule& schedule_;
+  Intake& intake_;
+  std::vector<Transfer> transfers_;
+  std::size_t bucket_ = 0;
+  Scales scales_;
+  bool late_ = false;
+  std::size_t scratch_used_ = 0;
+  int reads_ = 0;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,180 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradsync/bucketing/any.hpp"
+#include "gradsync/detail/reducer/storage.hpp"
+#include "gradsync/detail/plan/flat_layout.hpp"
+#include "gradsync/detail/plan/plan_check.hpp"
+#include "gradsync/precision/any.hpp"
+
+namespace gradsync::detail {
+
+/// The agreed plan and the memory under it. It changes only at the end of a step, on every rank.
+class Schedule {
+ public:
+  /// A bucket is left out once no rank has used any of it for this many steps.
+  static constexpr std::uint64_t steps_until_dormant = 8;
+
+  struct Entry {
+    FlatLayout layout;
+    BucketShape shape;
+    std::vector<View> runs;
+    bool dormant = false;
+  };
+
+  /// Collective.
+  Schedule(const Model& model, Channel& channel, bucketing::Any bucketing, wire::Any wire)
+      : model_(model),
+        channel_(channel),
+        bucketing_(std::move(bucketing)),
+        wire_(std::move(wire)),
+        gradients_(model, channel, Storage::Use::gradients),
+        steps_unused_(model.size()) {
+    if (wire_.traits().error_feedback) {
+      residuals_.emplace(model, channel, Storage::Use::residuals);
+      next_residuals_.emplace(model, channel, Storage::Use::residuals);
+    }
+    for (ParamId id = model.size(); id-- > 0;) order_.push_back(id);
+    replan(false);
+    channel.name_buckets([this](std::size_t b) {
+      std::vector<std::string> names;
+      if (b >= plan_.size()) return names;  // a GPU can fail in a bucket of an earlier plan
+      for (const Piece& piece : plan_[b]) names.push_back(model_[piece.id].name);
+      return names;
+    });
+  }
+  Schedule(const Schedule&) = delete;
+  Schedule& operator=(const Schedule&) = delete;
+
+  /// Collective: makes the plan for the model as it now is. See `Storage::provide`.
+  void replan(bool compact) {
+    std::vector<ParamId> live;
+    for (const ParamId id : order_) {
+      if (!model_[id].frozen && model_.count(id) > 0) live.push_back(id);
+    }
+    Plan plan;
+    together(channel_, [&] {
+      const PlanInput input{model_.parameters(), model_.accumulation(), live};
+      plan = bucketing_.plan(input);
+      check_plan(plan, input);
+    });
+    const Manifest manifest = manifest_of(plan, model_);
+    require_same(channel_, manifest);
+    hash_ = manifest.hash();
+    plan_ = std::move(plan);
+
+    gradients_.provide(plan_, compact);
+    if (residuals_) {
+      residuals_->provide(plan_, compact);
+      next_residuals_->provide(plan_, compact);
+    }
+    lay_out();
+    choose_active();
+  }
+
+  /// Collective: takes rank 0's order for the next `replan`.
+  void adopt_order(std::span<const ParamId> mine) {
+    std::vector<std::uint64_t> words(mine.size());
+    if (channel_.rank() == 0) words.assign(mine.begin(), mine.end());
+    channel_.combine_bits(words);
+    order_.assign(words.begin(), words.end());
+  }
+
+  /// Takes the parameters that any rank used in a step that was reduced.
+  void note_use(Bits used) {
+    for (ParamId id = 0; id < model_.size(); ++id) {
+      steps_unused_[id] = used[id] || model_[id].frozen ? 0 : steps_unused_[id] + 1;
+    }
+    choose_active();
+  }
+
+  [[nodiscard]] const Plan& plan() const noexcept { return plan_; }
+  [[nodiscard]] const Entry& operator[](std::size_t bucket) const noexcept {
+    return entries_[bucket];
+  }
+  /// The buckets that every rank launches in this step, in order.
+  [[nodiscard]] std::span<const std::size_t> active() const noexcept { return active_; }
+  [[nodiscard]] std::span<const ParamId> order() const noexcept { return order_; }
+  [[nodiscard]] std::uint64_t hash() const noexcept { return hash_; }
+  [[nodiscard]] std::uint64_t steps_unused(ParamId id) const noexcept { return steps_unused_[id]; }
+  [[nodiscard]] bool follows_arrivals() const noexcept { return bucketing_.follows_arrivals(); }
+  [[nodiscard]] wire::Any& wire() noexcept { return wire_; }
+  [[nodiscard]] const Storage& gradients() const noexcept { return gradients_; }
+  /// With error feedback: the state, and what it becomes if the step is accepted.
+  [[nodiscard]] const std::optional<Storage>& residuals() const noexcept { return residuals_; }
+  [[nodiscard]] const Storage& next_residuals() const noexcept { return *next_residuals_; }
+  /// Bytes that one exchange at a time may use.
+  [[nodiscard]] View scratch() const noexcept {
+    return {scratch_.get(), scratch_bytes_, DType::u8, model_.memory()};
+  }
+  [[nodiscard]] Owner scratch_owner() const noexcept { return scratch_; }
+
+ private:
+  void lay_out() {
+    // Repairs and broadcasts go through the scratch a part at a time, so they need only a little.
+    // On a GPU each part costs three launches, so a large model gets longer parts.
+    constexpr std::size_t little = std::size_t{4} << 20U;
+    std::size_t needed = 4096;
+    for (ParamId id = 0; id < model_.size(); ++id) needed += model_.gradient_bytes(id);
+    const std::size_t most = model_.memory() == Memory::host ? little : 8 * little;
+    needed = std::min(needed, std::clamp(needed / 64, little, most));
+
+    const auto ranks = static_cast<std::size_t>(channel_.size());
+    const std::size_t alignment = std::max<std::size_t>(wire_.traits().alignment, 1);
+    entries_.assign(plan_.size(), {});
+    for (std::size_t b = 0; b < plan_.size(); ++b) {
+      Entry& entry = entries_[b];
+      const ParamId first = plan_[b].front().id;
+      entry.layout = model_.sharded() ? sharded_layout(plan_[b], model_, ranks, alignment)
+                                      : even_layout(plan_[b], ranks, alignment);
+      entry.shape = {entry.layout.count(), model_.accumulation()[first], entry.layout.bounds,
+                     model_.sharded()};
+      entry.runs = gradients_.runs(plan_[b]);
+      needed = std::max(needed, wire_.scratch_bytes(entry.shape) + (std::size_t{16} * 64));
+      if (model_.sharded()) {  // for all-gathering the values
+        needed = std::max(needed, entry.shape.count * size_of(model_.dtype(first)));
+      }
+    }
+    if (needed <= scratch_bytes_) return;
+    Owner old = std::exchange(scratch_, allocate_together(channel_, round_up(needed, 64)));
+    scratch_bytes_ = round_up(needed, 64);
+    if (old) channel_.device().hold({&old, 1}, channel_.stream());
+  }
+
+  void choose_active() {
+    active_.reserve(plan_.size());
+    active_.clear();
+    for (std::size_t b = 0; b < plan_.size(); ++b) {
+      entries_[b].dormant = std::all_of(plan_[b].begin(), plan_[b].end(), [&](const Piece& piece) {
+        return steps_unused_[piece.id] >= steps_until_dormant;
+      });
+      if (!entries_[b].dormant) active_.push_back(b);
+    }
+  }
+
+  const Model& model_;
+  Channel& channel_;
+  bucketing::Any bucketing_;
+  wire::Any wire_;
+  Storage gradients_;
+  std::optional<Storage> residuals_;
+  std::optional<Storage> next_residuals_;
+  std::vector<std::uint64_t> steps_unused_;
+  std::vector<ParamId> order_;
+  Plan plan_;
+  std::uint64_t hash_ = 0;
+  std::vector<Entry> entries_;
+  std::vector<std::size_t> active_;
+  Buffer scratch_;
+  std::size_t scratch_bytes_ = 0;
+};
+
+}  // namespace gradsync::detail

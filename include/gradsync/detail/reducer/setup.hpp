@@ -1,0 +1,87 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gradsync/core/options.hpp"
+#include "gradsync/detail/reducer/composition.hpp"
+#include "gradsync/detail/reducer/parameter_sync.hpp"
+#include "gradsync/version.hpp"
+
+namespace gradsync::detail {
+
+/// The checks of `Composition`, for policies that were chosen at run time.
+inline void check_pairs(const Policies& policies, const Channel& channel) {
+  const WireTraits wire = policies.precision.wire.traits();
+  const bool sharded = policies.bucketing.sharded();
+  if (sharded && !wire.shardable) {
+    throw UsageError(
+        cat("sharded bucketing needs a shardable wire, and ", quote(wire.name), " is not."));
+  }
+  if ((sharded || wire.needs_slices) && !channel.moves_slices()) {
+    throw UsageError(cat(sharded ? "sharded bucketing" : "the wire " + quote(wire.name),
+                         " needs a backend with reduce_scatter, all_gather and all_to_all."));
+  }
+  if (wire.host_only && channel.device().memory() != Memory::host) {
+    throw UsageError(cat("the wire ", quote(wire.name), " works only on host memory."));
+  }
+}
+
+inline std::vector<std::string> shared_settings(const Options& options, const Policies& policies) {
+  const char* reduction = options.reduction == Reduction::sum    ? "sum"
+                          : options.reduction == Reduction::mean ? "mean"
+                                                                 : "weighted_mean";
+  return {cat("gradsync version ", GRADSYNC_VERSION),
+          cat("the reduction ", reduction),
+          cat("broadcast_parameters ", options.broadcast_parameters ? "on" : "off"),
+          cat("check_replicas_every ", options.check_replicas_every),
+          cat("the wire ", quote(policies.precision.wire.traits().name)),
+          cat(policies.bucketing.sharded() ? "sharded" : "unsharded", " bucketing")};
+}
+
+/// What the unused-parameter policy does to each parameter, so that ranks can compare policies.
+inline std::vector<std::string> sample_verdicts(const Model& model, const unused::Any& policy) {
+  std::vector<std::string> facts;
+  for (const std::uint64_t steps_unused : {0U, 1U}) {
+    std::size_t filled = 0;
+    std::size_t rejected = 0;
+    for (ParamId id = 0; id < model.size(); ++id) {
+      const Verdict verdict = policy.judge({id, model[id], 0, steps_unused});
+      filled += verdict == Verdict::zero_fill ? 1 : 0;
+      rejected += verdict == Verdict::reject ? 1 : 0;
+    }
+    facts.push_back(cat("an unused-parameter policy that fills ", filled, " and rejects ", rejected,
+                        " parameters that ",
+                        steps_unused == 0 ? "only some ranks use" : "no rank uses"));
+  }
+  return facts;
+}
+
+/// Collective: checks what a reducer is built from, and that all ranks were given the same.
+inline Model agreed_model(std::vector<Parameter> parameters, const Options& options,
+                          const Policies& policies, Channel& channel) {
+  Model model;
+  std::vector<std::string> verdicts;
+  together(channel, [&] {
+    check_pairs(policies, channel);
+    std::vector<DType> accumulation;
+    accumulation.reserve(parameters.size());
+    for (const Parameter& parameter : parameters) {
+      accumulation.push_back(policies.precision.accumulation_type(parameter.dtype));
+    }
+    model = Model(std::move(parameters), std::move(accumulation), channel.device().memory());
+    for (ParamId id = 0; policies.bucketing.sharded() && id < model.size(); ++id) {
+      model.add_shards(policies.bucketing.shards_of(id, model[id], channel.size()), channel.size());
+    }
+    verdicts = sample_verdicts(model, policies.unused);
+    if (options.broadcast_parameters) require_values(model, "broadcast_parameters");
+    if (options.check_replicas_every > 0) require_values(model, "check_replicas_every");
+  });
+  require_same(channel, manifest_of(shared_settings(options, policies)));
+  require_same(channel, manifest_of(model));
+  require_same(channel, manifest_of(std::move(verdicts)));
+  return model;
+}
+
+}  // namespace gradsync::detail

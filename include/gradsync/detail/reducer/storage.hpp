@@ -1,0 +1,188 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "gradsync/detail/comm/agreement.hpp"
+#include "gradsync/detail/util/bits.hpp"
+#include "gradsync/detail/plan/model.hpp"
+
+namespace gradsync::detail {
+
+/// One contiguous array for each parameter that needs one. Buckets are laid over these arrays, so a
+/// new plan moves nothing.
+class Storage {
+ public:
+  enum class Use : std::uint8_t {
+    gradients,  ///< In the accumulation type, in the backend's memory or the caller's.
+    residuals,  ///< In fp32, in the device's memory.
+  };
+
+  Storage(const Model& model, Channel& channel, Use use)
+      : model_(model), channel_(channel), use_(use), data_(model.size()), places_(model.size()) {
+    if (use == Use::gradients) adopt_callers_memory();
+  }
+
+  [[nodiscard]] bool has(ParamId id) const noexcept { return data_[id] != nullptr; }
+  [[nodiscard]] View view(ParamId id) const noexcept {
+    return {data_[id], model_.count(id), dtype(id), model_.memory()};
+  }
+  [[nodiscard]] View view(const Piece& piece) const noexcept {
+    return view(piece.id).slice(piece.offset, piece.count);
+  }
+  [[nodiscard]] Owner owner(ParamId id) const noexcept { return places_[id].block; }
+
+  /// Collective: gives the plan's parameters that have no array a zeroed one, in one new block and
+  /// in the plan's order. With `compact`, all move there, and the others' arrays are freed.
+  void provide(const Plan& plan, bool compact) {
+    std::vector<ParamId> ids;
+    std::size_t bytes = 0;
+    for (const Bucket& bucket : plan) {
+      for (const Piece& piece : bucket) {
+        if (piece.offset != 0 || is_callers(piece.id) || (has(piece.id) && !compact)) continue;
+        ids.push_back(piece.id);
+        bytes += padded_bytes(piece.id);
+      }
+    }
+    const Buffer block = bytes == 0 ? nullptr : zeroed_block(bytes);
+
+    std::vector<Transfer> moves;
+    std::vector<Owner> old_blocks;
+    const auto leave = [&](ParamId id) {
+      Buffer old = std::exchange(places_[id], {}).block;
+      if (old && (old_blocks.empty() || old_blocks.back() != old)) old_blocks.emplace_back(old);
+      data_[id] = nullptr;
+    };
+    auto* next = static_cast<std::byte*>(block.get());
+    for (const ParamId id : ids) {
+      const View old = view(id);
+      leave(id);
+      data_[id] = next;
+      places_[id] = {block, next_order_++, id != ids.back()};
+      if (old.data != nullptr) moves.push_back({view(id), old});
+      next += padded_bytes(id);
+    }
+    for (ParamId id = 0; compact && id < model_.size(); ++id) {
+      if (model_[id].frozen && !is_callers(id)) leave(id);
+    }
+    if (!moves.empty()) channel_.device().transfer(moves, channel_.stream());
+    if (!old_blocks.empty()) channel_.device().hold(old_blocks, channel_.stream());
+  }
+
+  /// A bucket's memory in as few views as possible, of the same sizes on every rank.
+  [[nodiscard]] std::vector<View> runs(const Bucket& pieces) const {
+    const auto place = [&](std::size_t i) { return places_[pieces[i].id].order; };
+    const std::vector<std::size_t> order =
+        sorted_indices(pieces.size(), [&](std::size_t a, std::size_t b) {
+          return place(a) != place(b) ? place(a) < place(b) : a < b;
+        });
+    std::vector<View> result;
+    for (std::size_t i = 0; i < order.size(); ++i) {
+      const View part = view(pieces[order[i]]);
+      if (i > 0 && follows(pieces[order[i - 1]], pieces[order[i]])) {
+        const std::uintptr_t gap = address(part.data) - address(result.back().data);
+        result.back().count = (gap / size_of(part.dtype)) + part.count;
+      } else {
+        result.push_back(part);
+      }
+    }
+    return result;
+  }
+
+ private:
+  struct Place {
+    Buffer block;
+    std::size_t order = 0;    ///< Its position among all arrays.
+    bool joins_next = false;  ///< Only our own padding lies between it and the next in `order`.
+  };
+
+  static std::uintptr_t address(const void* data) noexcept {
+    return reinterpret_cast<std::uintptr_t>(data);
+  }
+  [[nodiscard]] DType dtype(ParamId id) const noexcept {
+    return use_ == Use::gradients ? model_.accumulation()[id] : DType::f32;
+  }
+  [[nodiscard]] std::size_t padded_bytes(ParamId id) const noexcept {
+    return round_up(view(id).bytes(), 64);
+  }
+  [[nodiscard]] bool is_callers(ParamId id) const noexcept {
+    return use_ == Use::gradients && model_[id].gradient != nullptr;
+  }
+
+  [[nodiscard]] bool follows(const Piece& a, const Piece& b) const noexcept {
+    if (a.id == b.id) return a.offset + a.count == b.offset;
+    return a.offset + a.count == model_.count(a.id) && b.offset == 0 && places_[a.id].joins_next &&
+           places_[a.id].order + 1 == places_[b.id].order;
+  }
+
+  Buffer zeroed_block(std::size_t bytes) {
+    Buffer block;
+    together(channel_, [&] {
+      block = use_ == Use::gradients ? channel_.allocate(bytes) : channel_.device().allocate(bytes);
+    });
+    channel_.device().transfer(zeroing({block.get(), bytes, DType::u8, model_.memory()}),
+                               channel_.stream());
+    return block;
+  }
+
+  // Two of the caller's arrays are sent as one only if they touch on every rank.
+  void adopt_callers_memory() {
+    std::vector<ParamId> ids;
+    for (ParamId id = 0; id < model_.size(); ++id) {
+      if (!is_callers(id) || model_.count(id) == 0) continue;
+      ids.push_back(id);
+      data_[id] = model_[id].gradient;
+    }
+    if (ids.empty()) return;
+
+    std::vector<ParamId> sorted = ids;
+    sort_indices(sorted,
+                 [&](ParamId a, ParamId b) { return address(data_[a]) < address(data_[b]); });
+    const ParamId none = model_.size();
+    std::vector<std::uint64_t> next(2 * model_.size());  // each value with its complement
+    together(channel_, [&] {
+      for (std::size_t i = 0; i < sorted.size(); ++i) {
+        const ParamId id = sorted[i];
+        const std::uintptr_t end = address(data_[id]) + view(id).bytes();
+        const std::uintptr_t after =
+            i + 1 < sorted.size() ? address(data_[sorted[i + 1]]) : end + 1;
+        if (after < end) {
+          refuse<UsageError>(model_[id], "has gradient memory that overlaps that of ",
+                             quote(model_[sorted[i + 1]].name), ".");
+        }
+        if (address(data_[id]) % size_of(dtype(id)) != 0) {
+          refuse<UsageError>(model_[id],
+                             "has gradient memory that is not aligned to its elements.");
+        }
+        next[2 * id] = after == end ? sorted[i + 1] : none;
+        next[(2 * id) + 1] = ~next[2 * id];
+      }
+    });
+    channel_.combine_bits(next);
+
+    std::vector<bool> has_previous(model_.size());
+    for (const ParamId id : ids) {
+      places_[id].joins_next = next[2 * id] != none && (next[2 * id] & next[(2 * id) + 1]) == 0;
+      if (places_[id].joins_next) has_previous[next[2 * id]] = true;
+    }
+    for (const ParamId first : ids) {
+      if (has_previous[first]) continue;
+      for (ParamId id = first;; id = next[2 * id]) {
+        places_[id].order = next_order_++;
+        if (!places_[id].joins_next) break;
+      }
+    }
+  }
+
+  const Model& model_;
+  Channel& channel_;
+  Use use_;
+  std::vector<void*> data_;
+  std::vector<Place> places_;
+  std::size_t next_order_ = 0;
+};
+
+}  // namespace gradsync::detail
