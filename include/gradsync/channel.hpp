@@ -9,16 +9,20 @@
 #include <new>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/core/parameter.hpp"
 
-namespace gradsync::detail {
+namespace gradsync {
 
-/// A backend under a deadline. It turns the first failure into one error that
-/// names the step, the ranks and the parameters, tells the peers, and fails every later call.
+/// A backend under a deadline: what a reducer makes its collectives on, and what an adapter can
+/// make its own on. `CollectiveBackend` has the contracts of the collectives.
+///
+/// The first failure becomes one error that names the step, the ranks and the parameters. The
+/// channel tells the peers of it, and throws it again from every later call.
 class Channel {
  public:
   /// Collective.
@@ -27,14 +31,15 @@ class Channel {
         watch_(std::move(options)),
         rank_(backend_.rank()),
         size_(backend_.size()) {
-    watch_.describe_ = [this](const Activity& activity) { return describe(activity); };
+    watch_.describe_ = [this](const detail::Activity& activity) { return describe(activity); };
     if (!(watch_.options().deadline > Seconds::zero())) {
       backend_.abort("its deadline is not positive");
-      throw UsageError(cat("the deadline is ", watch_.options().deadline.count(),
-                           " s, but it must be positive."));
+      throw UsageError(detail::cat("the deadline is ", watch_.options().deadline.count(),
+                                   " s, but it must be positive."));
     }
     if (size_ > limits::ranks) {
-      throw ResourceError(cat(size_, " ranks are more than the limit of ", limits::ranks, "."));
+      throw ResourceError(
+          detail::cat(size_, " ranks are more than the limit of ", limits::ranks, "."));
     }
     guarded([&] { backend_.open(watch_); });
     device_ = &backend_.device();
@@ -49,22 +54,14 @@ class Channel {
   /// The stream on which collectives are queued.
   [[nodiscard]] Stream stream() const noexcept { return stream_; }
   [[nodiscard]] bool moves_slices() const { return backend_.moves_slices(); }
-  [[nodiscard]] const Watch& watch() const noexcept { return watch_; }
-
-  /// Says what the next collectives are for, and whether a caller's thread waits for them.
-  void begin(Activity activity) noexcept { watch_.activity_ = activity; }
-  void set_on_caller_thread(bool on) noexcept { watch_.on_caller_thread_ = on; }
-  /// Gives errors the names of a bucket's parameters.
-  void name_buckets(std::function<std::vector<std::string>(std::size_t)> names) {
-    bucket_names_ = std::move(names);
-  }
-
-  /// What the backend has sent in data collectives, in all and since the last `take_bytes`.
+  /// What the backend has sent in data collectives so far.
   [[nodiscard]] std::size_t total_bytes_sent() const { return backend_.total_bytes_sent(); }
-  std::size_t take_bytes() {
-    const std::size_t total = total_bytes_sent();
-    return total - std::exchange(bytes_taken_, total);
-  }
+
+  /// Says what the next collectives are for, as `{"the metrics", step}`. Errors repeat it, so the
+  /// text must stay alive.
+  void label(detail::Activity activity) noexcept { watch_.blame(activity); }
+  /// Sends a warning to the log of `WaitOptions`.
+  void warn(std::string_view message) const { watch_.warn(message); }
 
   void all_reduce(std::span<const View> views, double scale) {
     guarded([&] { backend_.all_reduce(views, scale, watch_); });
@@ -102,15 +99,12 @@ class Channel {
       } catch (const ResourceError& error) {
         refusal = error.what();
       } catch (const std::bad_alloc&) {
-        refusal = cat("could not allocate ", bytes, " bytes.");
+        refusal = detail::cat("could not allocate ", bytes, " bytes.");
       }
     });
     if (!refusal.empty()) throw ResourceError(refusal);
     return buffer;
   }
-
-  /// Makes a wait that is going on, on any thread, throw `AbortedError`. Later waits do too.
-  void cancel() noexcept { watch_.cancelled_ = true; }
 
   /// Fails the channel, unless it has failed, and tells the peers why. No collective may be
   /// running.
@@ -122,6 +116,17 @@ class Channel {
       backend_.abort(cause.what());
     } catch (...) {
       backend_.abort("an exception was thrown");
+    }
+  }
+
+  /// Runs work that the peers wait for, or that cannot be undone. If it throws, the channel fails.
+  template <class Work>
+  void fail_if_throws(Work work) {
+    try {
+      work();
+    } catch (...) {
+      fail(std::current_exception());
+      throw;
     }
   }
 
@@ -144,6 +149,9 @@ class Channel {
   }
 
  private:
+  friend struct detail::ChannelControl;
+  using Activity = detail::Activity;
+
   bool record(const std::exception_ptr& error) noexcept {
     const std::scoped_lock lock(mutex_);
     if (failed()) return false;
@@ -172,7 +180,7 @@ class Channel {
     if (activity.step != Activity::no_step) context.step = activity.step;
     const auto again = [&]<class ErrorType>(const ErrorType& error) {
       context.ranks = error.ranks();
-      std::string text = cat(where, " on rank ", rank_, ": ", error.what());
+      std::string text = detail::cat(where, " on rank ", rank_, ": ", error.what());
       if (!text.ends_with('.')) text += '.';
       return std::make_exception_ptr(ErrorType(text, context));
     };
@@ -204,10 +212,10 @@ class Channel {
 
   [[nodiscard]] std::string timeout_text(const std::string& where,
                                          std::span<const int> missing) const {
-    const std::string who = missing.empty()
-                                ? "the collective did not complete"
-                                : cat(rank_list(missing), " (of ", size_, ") did not come");
-    return cat(
+    const std::string who =
+        missing.empty() ? "the collective did not complete"
+                        : detail::cat(detail::rank_list(missing), " (of ", size_, ") did not come");
+    return detail::cat(
         where, ": ", who, " within the deadline of ", watch_.options().deadline.count(),
         " s. Look at that side's log: every rank must finish the same number of steps. If it "
         "is only slow, raise the deadline.");
@@ -219,9 +227,11 @@ class Channel {
   }
 
   [[nodiscard]] std::string describe(const Activity& activity) const {
-    std::string text = activity.step == Activity::no_step ? "" : cat("step ", activity.step, ", ");
+    std::string text =
+        activity.step == Activity::no_step ? "" : detail::cat("step ", activity.step, ", ");
     if (activity.bucket == Activity::no_bucket) return text + activity.what;
-    return cat(text, "bucket ", activity.bucket, " (", name_list(names(activity)), ")");
+    return detail::cat(text, "bucket ", activity.bucket, " (", detail::name_list(names(activity)),
+                       ")");
   }
 
   backend::Any backend_;
@@ -231,10 +241,27 @@ class Channel {
   Device* device_ = nullptr;
   Stream stream_;
   std::function<std::vector<std::string>(std::size_t)> bucket_names_;
-  std::size_t bytes_taken_ = 0;
   std::mutex mutex_;
   std::exception_ptr failure_;  ///< Written once, before `failed_`.
   std::atomic<bool> failed_ = false;
 };
 
-}  // namespace gradsync::detail
+namespace detail {
+
+/// The calls by which a reducer sets up and stops its own channel.
+struct ChannelControl {
+  /// Gives errors the names of a bucket's parameters.
+  static void name_buckets(Channel& channel,
+                           std::function<std::vector<std::string>(std::size_t)> names) {
+    channel.bucket_names_ = std::move(names);
+  }
+  /// Only a caller's thread may run `WaitOptions::interrupted`.
+  static void set_on_caller_thread(Channel& channel, bool on) noexcept {
+    channel.watch_.on_caller_thread_ = on;
+  }
+  /// Makes a wait that is going on, on any thread, throw `AbortedError`. Later waits do too.
+  static void cancel(Channel& channel) noexcept { channel.watch_.cancelled_ = true; }
+};
+
+}  // namespace detail
+}  // namespace gradsync

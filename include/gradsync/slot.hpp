@@ -4,9 +4,12 @@
 #include <memory>
 #include <utility>
 
-#include "gradsync/detail/reducer/contributions.hpp"
+#include "gradsync/detail/reducer/lease.hpp"
 
 namespace gradsync {
+namespace detail {
+class ReducerCore;
+}  // namespace detail
 
 /// Memory on loan for one contribution. Its bucket does not launch until it is committed or
 /// dropped.
@@ -17,17 +20,13 @@ namespace gradsync {
 class Slot {
  public:
   Slot(Slot&& other) noexcept
-      : step_(std::move(other.step_)),
+      : core_(std::move(other.core_)),
         lease_(std::move(other.lease_)),
         exceptions_(other.exceptions_),
         committed_(other.committed_) {}
   Slot& operator=(Slot&&) = delete;
 
-  ~Slot() {
-    if (const auto step = step_.lock(); step && !committed_) {
-      step->drop(lease_, std::uncaught_exceptions() > exceptions_);
-    }
-  }
+  ~Slot();
 
   /// All elements of the parameter, in the accumulation type.
   [[nodiscard]] View view() const noexcept { return lease_.view; }
@@ -38,24 +37,21 @@ class Slot {
 
   /// Says that the write is complete, or queued on the slot's stream. Throws `UsageError` if the
   /// slot was committed before, or its step or reducer is gone.
-  void commit() {
-    const auto step = step_.lock();
-    if (!step)
-      throw UsageError(detail::cat("parameter ", lease_.id, " has a slot but no reducer."));
-    step->commit(lease_, committed_);
-    committed_ = true;
-  }
+  void commit();
 
  private:
   friend class ReducerBase;
 
-  Slot(const std::shared_ptr<detail::Step>& step, ParamId id, Stream stream)
-      : step_(step), lease_(step->lease(id, stream)) {}
+  Slot(const std::shared_ptr<detail::ReducerCore>& core, ParamId id, Stream stream);
 
-  std::weak_ptr<detail::Step> step_;
+  std::weak_ptr<detail::ReducerCore> core_;
   detail::Lease lease_;
   int exceptions_ = std::uncaught_exceptions();
   bool committed_ = false;
 };
 
 }  // namespace gradsync
+
+#ifndef GRADSYNC_COMPILED
+#include "gradsync/slot-inl.hpp"
+#endif

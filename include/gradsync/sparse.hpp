@@ -5,9 +5,14 @@
 #include <span>
 #include <utility>
 
-#include "gradsync/detail/sparse/sparse_step.hpp"
+#include "gradsync/backend/any.hpp"
+#include "gradsync/core/options.hpp"
+#include "gradsync/core/report.hpp"
 
 namespace gradsync {
+namespace detail {
+class SparseStep;
+}  // namespace detail
 
 /// A sparse reducer's settings. The first two must be the same on every rank.
 struct SparseOptions {
@@ -34,56 +39,68 @@ class SparseReducer {
  public:
   /// Collective, on a backend of its own. If the ranks' tables or options differ, every rank throws
   /// the same error.
-  SparseReducer(ParameterList tables, backend::Any backend, SparseOptions options = {})
-      : step_(std::make_unique<detail::SparseStep>(std::move(tables.items), std::move(backend),
-                                                   options.reduction, options.main_grad,
-                                                   std::move(options.wait))) {}
+  SparseReducer(ParameterList tables, backend::Any backend, SparseOptions options = {});
+
+  SparseReducer(SparseReducer&& other) noexcept;
+  SparseReducer& operator=(SparseReducer&& other) noexcept;
+  ~SparseReducer();
 
   /// Contributes one row of `values` for each id in `rows`, which is host memory and may be empty
   /// or have repeats. The values, of the table's dtype or its accumulation type, are copied on
   /// `stream`.
-  void add(ParamId id, std::span<const std::int64_t> rows, ConstView values, Stream stream = {}) {
-    step_->add(id, rows, values, stream);
-  }
+  void add(ParamId id, std::span<const std::int64_t> rows, ConstView values, Stream stream = {});
 
   /// This rank's weight in this step. The default is 1. With 0 the rank takes part but its rows do
   /// not. Other values need `Reduction::weighted_mean`.
-  void set_weight(double weight) { step_->set_weight(weight); }
+  void set_weight(double weight);
 
   /// Collective: ends the step. The gradients are then ready for the host, or for work queued on
   /// `stream`. The report's `bytes_sent` includes the row ids, and it has no buckets. If the rows
   /// do not fit in memory, every rank gets a `ResourceError`, and can still abandon the step.
-  const StepReport& finish(Stream stream = {}) { return step_->finish(stream, false); }
+  const StepReport& finish(Stream stream = {});
 
   /// Collective, in place of `finish`: ends the step so that every rank drops it.
-  const StepReport& abandon(Stream stream = {}) { return step_->finish(stream, true); }
+  const StepReport& abandon(Stream stream = {});
+
+  /// Collective, in place of `finish`: ends one step as a rank that is out of data. Beside a dense
+  /// reducer, call it for each step that the other ranks finish, such as in `join`'s `on_step`.
+  const StepReport& finish_joined(Joined as = Joined::excluded, Stream stream = {});
+
+  /// Takes part in steps until every rank has joined. See `ReducerBase::join`.
+  template <class OnStep>
+  int join(OnStep on_step, Joined as = Joined::excluded, Stream stream = {}) {
+    for (;;) {
+      const StepReport& report = finish_joined(as, stream);
+      if (report.outcome == Outcome::all_joined) return last_rank_with_data();
+      if (report.outcome == Outcome::reduced) on_step(report);
+    }
+  }
 
   /// Whether some rank called `add` for the table in the last step, and it was not cleared since.
-  [[nodiscard]] bool has_gradient(ParamId id) const {
-    return step_->table(id, "has_gradient").reduced;
-  }
+  [[nodiscard]] bool has_gradient(ParamId id) const;
 
   /// The reduced gradient, or an empty one. It is valid until the next `add`, `finish` or `clear`.
-  [[nodiscard]] SparseGradient gradient(ParamId id) const {
-    const auto& table = step_->table(id, "gradient");
-    return table.reduced ? SparseGradient{table.rows, table.values} : SparseGradient{};
-  }
+  [[nodiscard]] SparseGradient gradient(ParamId id) const;
 
   /// Keeps the memory behind the gradients' values alive, even past the reducer.
-  [[nodiscard]] Owner storage() const noexcept { return step_->storage(); }
+  [[nodiscard]] Owner storage() const noexcept;
 
   /// Drops the gradients and any contributions, after the reads queued on `stream`. A gradient that
   /// is not cleared carries over into the next mean. A sum cannot carry over, and throws.
-  void clear(Stream stream = {}) { step_->clear(stream); }
+  void clear(Stream stream = {});
 
-  [[nodiscard]] int rank() const noexcept { return step_->channel().rank(); }
-  [[nodiscard]] int size() const noexcept { return step_->channel().size(); }
-  [[nodiscard]] std::span<const Parameter> parameters() const noexcept {
-    return step_->parameters();
-  }
+  [[nodiscard]] int rank() const noexcept;
+  [[nodiscard]] int size() const noexcept;
+  [[nodiscard]] std::span<const Parameter> parameters() const noexcept;
 
  private:
+  [[nodiscard]] int last_rank_with_data() const noexcept;
+
   std::unique_ptr<detail::SparseStep> step_;
 };
 
 }  // namespace gradsync
+
+#ifndef GRADSYNC_COMPILED
+#include "gradsync/sparse-inl.hpp"
+#endif

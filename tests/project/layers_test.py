@@ -97,7 +97,11 @@ class Layers(unittest.TestCase):
     def test_each_kind_of_breach_is_found(self):
         for header, included, words in (
             ("core/report.hpp", "gradsync/detail/util/bits.hpp", "core may not include engine"),
-            ("device/element.hpp", "gradsync/detail/util/bits.hpp", "device may not include engine"),
+            (
+                "device/element.hpp",
+                "gradsync/detail/util/bits.hpp",
+                "device may not include engine",
+            ),
             ("unused/any.hpp", "gradsync/bucketing/groups.hpp", "unused may not include bucketing"),
             ("reducer.hpp", "gradsync/adapters/span.hpp", "top may not include adapters"),
             ("detail/step.hpp", "gradsync/precision/int8_wire.hpp", "no concrete policy"),

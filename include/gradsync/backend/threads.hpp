@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/local/peer_collectives.hpp"
 #include "gradsync/backend/detail/local/barrier.hpp"
+#include "gradsync/backend/detail/local/peer_collectives.hpp"
 #include "gradsync/core/backend.hpp"
 #include "gradsync/core/parameter.hpp"
 #include "gradsync/device/host/device.hpp"

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/detail/util/text.hpp"
+
 namespace gradsync {
 
 /// What an error concerns, for programs that react to it. The message says the same in words.
@@ -17,11 +19,11 @@ struct ErrorContext {
   std::vector<std::string> parameters{};
 };
 
-/// The base of every error that gradsync throws.
+/// The base of every error that gradsync throws. Its message is valid UTF-8.
 class Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, ErrorContext context = {})
-      : std::runtime_error(message),
+      : std::runtime_error(detail::valid_text(message)),
         context_(std::make_shared<const ErrorContext>(std::move(context))) {}
 
   /// The step, counted from 0, if the error belongs to one.

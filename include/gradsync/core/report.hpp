@@ -38,13 +38,24 @@ struct StepReport {
   std::vector<int> abandoned_by{};  ///< Ranks.
   std::vector<int> joined{};        ///< Ranks that are out of data.
   bool replanned = false;           ///< The next step has another plan.
-  /// What this rank sends when each slice goes to its owner and each result comes back, repairs
-  /// included. The step record is not counted.
+  /// What this rank sent, as its backend counts it: repairs included, the step record left out.
   std::size_t bytes_sent = 0;
   Seconds exposed{};  ///< From `start_finish` until the gradients were ready.
   Seconds hidden{};   ///< Exchanges that ran before `start_finish`.
   Seconds waited{};   ///< The part of `exposed` for which some other rank was not yet finishing.
   std::vector<BucketReport> buckets{};
+};
+
+/// What an adapter sends with the step record, so that it needs no exchange of its own.
+struct AdapterNote {
+  std::uint64_t fingerprint = 0;  ///< Compared across the ranks.
+  std::uint32_t flags = 0;        ///< ORed over the ranks.
+};
+
+/// The ranks' notes, combined.
+struct CombinedNote {
+  bool fingerprints_differ = false;
+  std::uint32_t flags = 0;
 };
 
 /// The Euclidean norm of a step's gradients, without the loss scale.

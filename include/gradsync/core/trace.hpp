@@ -11,8 +11,8 @@
 #include <string_view>
 #include <vector>
 
-#include "gradsync/detail/util/json.hpp"
 #include "gradsync/core/watch.hpp"
+#include "gradsync/detail/util/json.hpp"
 
 namespace gradsync {
 

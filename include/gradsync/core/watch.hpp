@@ -43,9 +43,11 @@ struct Activity {
   std::size_t bucket = no_bucket;
 };
 
-class Channel;
+struct ChannelControl;
 
 }  // namespace detail
+
+class Channel;
 
 /// The deadline of one collective. A backend calls `check()` at least every 50 ms while it waits.
 class Watch {
@@ -82,10 +84,11 @@ class Watch {
 
   /// Sends a warning to the log.
   void warn(std::string_view message) const {
+    const std::string text = detail::valid_text(message);
     if (options_.log) {
-      options_.log(message);
+      options_.log(text);
     } else {
-      (void)std::fprintf(stderr, "gradsync: %s\n", std::string(message).c_str());
+      (void)std::fprintf(stderr, "gradsync: %s\n", text.c_str());
     }
   }
 
@@ -97,7 +100,8 @@ class Watch {
   void blame(detail::Activity activity) noexcept { activity_ = activity; }
 
  private:
-  friend class detail::Channel;
+  friend class Channel;
+  friend struct detail::ChannelControl;
 
   WaitOptions options_;
   detail::Clock::time_point start_ = detail::Clock::now();

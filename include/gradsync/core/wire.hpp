@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -65,6 +66,11 @@ class Exchange {
   /// The bucket's position in the plan, and its pieces.
   [[nodiscard]] virtual std::size_t index() const noexcept = 0;
   [[nodiscard]] virtual std::span<const Piece> pieces() const noexcept = 0;
+  /// The reducer's parameters, which a piece's `id` indexes, and the step's number.
+  [[nodiscard]] virtual std::span<const Parameter> parameters() const noexcept { return {}; }
+  [[nodiscard]] virtual std::uint64_t step() const noexcept { return 0; }
+  /// Whether it is the step's last regular bucket. Only repairs and woken buckets can follow.
+  [[nodiscard]] virtual bool is_last() const noexcept { return false; }
   /// With `WireTraits::repairs`: `gather` now gives only the late parts, and `scatter` adds.
   [[nodiscard]] virtual bool is_repair() const noexcept { return false; }
 
@@ -100,6 +106,10 @@ class Exchange {
 
 /// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A
 /// `static constexpr traits()` turns a pair of policies that cannot work into a compile error.
+///
+/// With `error_feedback`, an optional member `accept(Device&, Stream, Gate)` is called between a
+/// step that was reduced and the next exchange. State that the wire commits there with transfers
+/// under that gate changes only if the step was finite.
 template <class W>
 concept Wire = requires(W& wire, const W& constant, const BucketShape& shape, Exchange& exchange) {
   { constant.traits() } -> std::convertible_to<WireTraits>;

@@ -25,6 +25,7 @@ class Any {
     return self_->scratch_bytes(shape);
   }
   void reduce(Exchange& exchange) { self_->reduce(exchange); }
+  void accept(Device& device, Stream stream, Gate gate) { self_->accept(device, stream, gate); }
 
  private:
   struct Erased {
@@ -32,6 +33,7 @@ class Any {
     virtual WireTraits traits() = 0;
     virtual std::size_t scratch_bytes(const BucketShape& shape) = 0;
     virtual void reduce(Exchange& exchange) = 0;
+    virtual void accept(Device& device, Stream stream, Gate gate) = 0;
   };
 
   template <class W>
@@ -42,6 +44,10 @@ class Any {
       return wire.scratch_bytes(shape);
     }
     void reduce(Exchange& exchange) override { wire.reduce(exchange); }
+    void accept(Device& device, Stream stream, Gate gate) override {
+      if constexpr (requires { wire.accept(device, stream, gate); })
+        wire.accept(device, stream, gate);
+    }
     W wire;
   };
 

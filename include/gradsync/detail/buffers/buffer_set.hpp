@@ -1,26 +1,29 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "gradsync/detail/buffers/buffer_sums.hpp"
-#include "gradsync/detail/comm/companion.hpp"
+#include "gradsync/detail/comm/agreement.hpp"
 #include "gradsync/detail/comm/staging.hpp"
+#include "gradsync/detail/comm/stream_order.hpp"
+#include "gradsync/detail/plan/gradient_check.hpp"
 #include "gradsync/version.hpp"
 
 namespace gradsync::detail {
 
-/// The body of `BufferSync`, which has the contracts.
-class BufferSet : public Companion {
+/// Checks a module's buffers, and applies their rules. `BufferSync` has the contracts.
+class BufferSet {
  public:
   BufferSet(std::vector<ModuleBuffer> buffers, backend::Any backend, WaitOptions wait,
             Stream stream)
-      : Companion(std::move(backend), std::move(wait)),
+      : channel_(std::move(backend), std::move(wait)),
+        streams_(channel_.device(), channel_.stream()),
         buffers_(std::move(buffers)),
         scratch_bytes_(agree()),
         scratch_(allocate_together(channel_, scratch_bytes_)),
@@ -28,7 +31,13 @@ class BufferSet : public Companion {
         staging_(channel_) {
     after(stream, [&] { sums_.remember(); });
   }
-  ~BufferSet() { tell_peers_if_unwinding("an exception destroyed its BufferSync"); }
+  ~BufferSet() {
+    if (std::uncaught_exceptions() > exceptions_) {
+      channel_.leave("an exception destroyed its BufferSync");
+    }
+  }
+
+  [[nodiscard]] const Channel& channel() const noexcept { return channel_; }
 
   void rebind(std::size_t id, View values) {
     channel_.throw_if_failed();
@@ -56,7 +65,8 @@ class BufferSet : public Companion {
     }
     if (moved_) require_apart();
     if (scratch_bytes_ == 0) return;
-    channel_.begin({"the module buffers", step_});
+    channel_.label({"the module buffers", step_});
+    const std::size_t sent_before = channel_.total_bytes_sent();
     after(stream, [&] {
       // A host's collectives have one queue, so there another call would be taken for this one.
       if (!agreed || channel_.device().memory() == Memory::host) require_same_call(root, by_rule);
@@ -66,7 +76,7 @@ class BufferSet : public Companion {
       } else {
         sums_.remember();
       }
-      bytes_sent_ = channel_.take_bytes();
+      bytes_sent_ = channel_.total_bytes_sent() - sent_before;
     });
     if (by_rule) ++step_;
   }
@@ -151,14 +161,11 @@ class BufferSet : public Companion {
   // Ranks that broadcast from different roots would hang, or drift in silence.
   void require_same_call(int root, bool by_rule) {
     const std::uint64_t call = (static_cast<std::uint64_t>(root) * 2) + (by_rule ? 1 : 0);
-    std::array<std::uint64_t, 2> both{call, ~call};
-    channel_.combine_bits(both);
-    if ((both[0] & both[1]) == 0) return;
-    const std::vector<std::uint64_t> calls = gather(channel_, call);
-    const std::vector<int> others =
-        ranks_where(calls, [&](std::uint64_t other) { return other != calls.front(); });
+    if (all_agree(channel_, call)) return;
+    const Disagreement found(channel_, call);
+    const std::vector<int>& others = found.others;
     const auto text = [&](int rank) {
-      const std::uint64_t made = calls[static_cast<std::size_t>(rank)];
+      const std::uint64_t made = found.value_of(rank);
       return cat("rank ", rank, " called ", made % 2 == 1 ? "apply" : "broadcast", " with root ",
                  made / 2);
     };
@@ -170,31 +177,26 @@ class BufferSet : public Companion {
 
   void broadcast(int root, bool by_rule) {
     const View scratch(scratch_.get(), scratch_bytes_, DType::u8, channel_.device().memory());
-    const auto send = [&](View view) { channel_.broadcast(view, root); };
+    views_.clear();
     for (const ModuleBuffer& buffer : buffers_) {
       if (!travels(buffer) || (by_rule && buffer.rule != BufferRule::broadcast)) continue;
-      const View bytes = buffer.values.reinterpret(DType::u8);
-      Transfer tensor{bytes, bytes};
-      if (channel_.rank() == root) {
-        tensor.to.data = nullptr;
-      } else {
-        tensor.from.data = nullptr;
-      }
-      staging_.pass(scratch, tensor, send);
+      views_.push_back(buffer.values.reinterpret(DType::u8));
     }
-    staging_.flush(send);
+    staging_.broadcast(scratch, views_, root);
   }
 
   /// Runs work on the channel's stream, after what is queued on `stream` and before what will be.
   template <class Work>
   void after(Stream stream, Work work) {
-    or_fail([&] {
+    channel_.fail_if_throws([&] {
       streams_.order(stream, channel_.stream());
       work();
       streams_.order(channel_.stream(), stream);
     });
   }
 
+  Channel channel_;
+  StreamOrder streams_;
   std::vector<ModuleBuffer> buffers_;
   std::vector<const ModuleBuffer*> by_address_;  ///< Those that travel.
   bool moved_ = false;                           ///< Since they were last seen to be apart.
@@ -202,6 +204,8 @@ class BufferSet : public Companion {
   Buffer scratch_;
   BufferSums sums_;
   Staging staging_;
+  std::vector<View> views_;
+  int exceptions_ = std::uncaught_exceptions();
   std::uint64_t step_ = 0;
   std::size_t bytes_sent_ = 0;
 };

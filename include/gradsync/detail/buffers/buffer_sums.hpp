@@ -8,9 +8,9 @@
 
 #include "gradsync/core/module_buffer.hpp"
 #include "gradsync/core/report.hpp"
+#include "gradsync/detail/buffers/limbs.hpp"
 #include "gradsync/detail/comm/agreement.hpp"
 #include "gradsync/detail/util/bits.hpp"
-#include "gradsync/detail/buffers/limbs.hpp"
 
 namespace gradsync::detail {
 

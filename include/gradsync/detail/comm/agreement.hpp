@@ -1,21 +1,22 @@
 #pragma once
 
-// Rare exchanges on the control channel, by which all ranks come to the same conclusion.
+// Rare exchanges on the control channel: do all ranks agree, and if not, who differs?
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <exception>
 #include <functional>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "gradsync/channel.hpp"
 #include "gradsync/detail/plan/manifest.hpp"
+#include "gradsync/detail/util/compared_values.hpp"
 
 namespace gradsync::detail {
 
@@ -36,6 +37,41 @@ std::vector<int> ranks_where(const std::vector<std::uint64_t>& values, Predicate
   }
   return ranks;
 }
+
+/// Whether every rank has the same `value`.
+inline bool all_agree(Channel& channel, std::uint64_t value) {
+  return same_on_all_ranks(value, [&](auto words) { channel.combine_bits(words); });
+}
+
+/// Who holds which value, for the message after a comparison has failed.
+struct Disagreement {
+  /// Whose value counts as the right one.
+  enum class Reference : std::uint8_t { lowest_rank, majority };
+
+  /// Collective. A rank that has no value is left out.
+  Disagreement(Channel& channel, std::optional<std::uint64_t> mine,
+               Reference right = Reference::lowest_rank)
+      : values(gather(channel, mine.value_or(0))) {
+    const std::vector<int> ranks =
+        ranks_where(gather(channel, mine ? 1 : 0), [](std::uint64_t given) { return given != 0; });
+    const auto holders = [&](int rank) {
+      return std::ranges::count(ranks, value_of(rank), [&](int other) { return value_of(other); });
+    };
+    reference = right == Reference::majority ? *std::ranges::max_element(ranks, {}, holders)
+                                             : ranks.front();
+    for (const int rank : ranks) {
+      if (value_of(rank) != value_of(reference)) others.push_back(rank);
+    }
+  }
+
+  [[nodiscard]] std::uint64_t value_of(int rank) const noexcept {
+    return values[static_cast<std::size_t>(rank)];
+  }
+
+  std::vector<std::uint64_t> values;
+  int reference = 0;        ///< The lowest rank with the right value.
+  std::vector<int> others;  ///< The ranks with another.
+};
 
 /// The root's text.
 inline std::string broadcast_text(Channel& channel, int root, const std::string& text) {
@@ -100,9 +136,7 @@ inline Buffer allocate_together(Channel& channel, std::size_t bytes) {
 
 /// Throws the same `MismatchError` on every rank, with the first entry that differs from rank 0's.
 inline void require_same(Channel& channel, const Manifest& manifest) {
-  std::array<std::uint64_t, 2> both{manifest.hash(), ~manifest.hash()};
-  channel.combine_bits(both);
-  if ((both[0] & both[1]) == 0) return;
+  if (all_agree(channel, manifest.hash())) return;
 
   const std::vector<std::uint64_t>& mine = manifest.hashes;
   std::vector<std::uint64_t> reference(gather(channel, mine.size()).front());

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "gradsync/core/trace.hpp"
 #include "gradsync/channel.hpp"
+#include "gradsync/core/trace.hpp"
 
 namespace gradsync::detail {
 
@@ -10,7 +10,7 @@ class PhaseMarker {
  public:
   PhaseMarker(Channel& channel, Trace* trace, Activity activity)
       : channel_(channel), trace_(trace), activity_(activity) {
-    channel.begin(activity);
+    channel.label(activity);
     channel.device().begin_range(activity.what);
   }
   PhaseMarker(const PhaseMarker&) = delete;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,21 @@ class Staging {
       filled_ = room.slice(0, filled_.count + count);
       done += count;
     }
+  }
+
+  /// Collective: copies the root's `tensors` into the other ranks'.
+  void broadcast(View scratch, std::span<const View> tensors, int root) {
+    const auto send = [&](View view) { channel_.broadcast(view, root); };
+    for (const View& view : tensors) {
+      Transfer tensor{view, view};
+      if (channel_.rank() == root) {
+        tensor.to.data = nullptr;
+      } else {
+        tensor.from.data = nullptr;
+      }
+      pass(scratch, tensor, send);
+    }
+    flush(send);
   }
 
   /// Runs what is queued.

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "gradsync/core/watch.hpp"
 #include "gradsync/detail/util/bits.hpp"
+#include "gradsync/detail/util/compared_values.hpp"
 
 namespace gradsync::detail {
 
@@ -16,37 +16,29 @@ namespace gradsync::detail {
 /// It takes 4 bits a parameter and 35 bits a rank.
 class StepRecord {
  public:
-  /// Values that must agree. Each is stored with its complement: if two ranks differ in any bit,
-  /// that bit ends up set in both words. A rank with no opinion leaves both empty.
+  /// Values that must agree. A rank may leave any of them out.
   enum Value : std::uint8_t { step, plan, tag, loss_scale, fingerprint, value_count };
-  enum Flag : std::uint8_t { new_order, stable_places };  ///< The upper 32 bits are the adapter's.
+  enum Flag : std::uint8_t {
+    new_order,
+    fixed_addresses
+  };  ///< The upper 32 bits are the adapter's.
   enum ParameterSet : std::uint8_t { used, missing, late, unfrozen, parameter_set_count };
   enum RankSet : std::uint8_t { weighted, abandoned, joined, rank_set_count };
 
-  StepRecord(std::size_t parameters, std::size_t ranks)
+  /// `extra_words` are for the owner's own use.
+  StepRecord(std::size_t parameters, std::size_t ranks, std::size_t extra_words = 0)
       : parameter_words_(Bits::words_for(parameters)),
         rank_words_(Bits::words_for(ranks)),
         ranks_(ranks),
-        words_(times_offset() + ((ranks + 1) / 2)) {}
+        words_(extra_offset() + extra_words) {}
 
   void reset() noexcept { std::fill(words_.begin(), words_.end(), 0); }
   [[nodiscard]] std::span<std::uint64_t> words() noexcept { return words_; }
-
-  void put(Value which, std::uint64_t value) noexcept {
-    words_[std::size_t{2} * which] = value;
-    words_[(std::size_t{2} * which) + 1] = ~value;
+  [[nodiscard]] std::span<std::uint64_t> extra() noexcept {
+    return words().subspan(extra_offset());
   }
-
-  [[nodiscard]] bool disputed(Value which) const noexcept {
-    return (words_[std::size_t{2} * which] & words_[(std::size_t{2} * which) + 1]) != 0;
-  }
-
-  /// The value, if any rank gave one.
-  [[nodiscard]] std::optional<std::uint64_t> get(Value which) const noexcept {
-    const std::uint64_t value = words_[std::size_t{2} * which];
-    if (value == 0 && words_[(std::size_t{2} * which) + 1] == 0) return std::nullopt;
-    return value;
-  }
+  /// Indexed by `Value`.
+  [[nodiscard]] ComparedValues values() noexcept { return ComparedValues(words_); }
 
   [[nodiscard]] Bits flags() noexcept { return Bits(words().subspan(header - 1, 1)); }
   void put_adapter_flags(std::uint32_t set) noexcept {
@@ -81,13 +73,16 @@ class StepRecord {
   }
 
  private:
-  static constexpr std::size_t header = (2 * value_count) + 1;
+  static constexpr std::size_t header = ComparedValues::words_for(value_count) + 1;
 
   [[nodiscard]] std::size_t ranks_offset() const noexcept {
     return header + (parameter_set_count * parameter_words_);
   }
   [[nodiscard]] std::size_t times_offset() const noexcept {
     return ranks_offset() + (rank_set_count * rank_words_);
+  }
+  [[nodiscard]] std::size_t extra_offset() const noexcept {
+    return times_offset() + ((ranks_ + 1) / 2);
   }
 
   std::size_t parameter_words_;

@@ -6,14 +6,15 @@
 
 namespace gradsync::detail {
 
-/// Orders the callers' streams against the communication stream.
+/// Orders the callers' streams against the communication stream, with device events.
 ///
-/// Between steps the gradients belong to one stream, their home. In a step, each stream waits for
-/// the home before it first touches them, and communication waits for each stream that has written.
+/// Between steps one stream, the owner, has the last work on the gradients. In a step, each stream
+/// waits for the owner before it first touches them, and the communication stream waits for each
+/// stream that has written.
 class StreamOrder {
  public:
   StreamOrder(Device& device, Stream communication)
-      : device_(device), communication_(communication), home_(communication) {
+      : device_(device), communication_(communication), owner_(communication) {
     seen_.reserve(16);
   }
 
@@ -21,10 +22,20 @@ class StreamOrder {
     if (first != then) device_.order(first, then);
   }
 
-  /// Between steps: work on the gradients goes on on `stream`.
-  void move_home(Stream stream) {
-    order(home_, stream);
-    home_ = stream;
+  /// Between steps: makes `stream` the owner, after the work of the one before.
+  void hand_to(Stream stream) {
+    order(owner_, stream);
+    owner_ = stream;
+  }
+
+  /// Between steps: runs `work`, which queues on the communication stream, after what is queued on
+  /// `stream` and before what will be.
+  template <class Work>
+  void communicate(Stream stream, Work work) {
+    hand_to(stream);
+    hand_to(communication_);
+    work();
+    hand_to(stream);
   }
 
   /// In a step: work on the gradients is about to be queued on `stream`, or has just been.
@@ -35,13 +46,13 @@ class StreamOrder {
         return;
       }
     }
-    order(home_, stream);
+    order(owner_, stream);
     seen_.push_back({stream, true});
   }
 
   /// Makes the communication stream wait for all such work.
   void catch_up() {
-    if (seen_.empty()) use(communication_);  // any other stream has waited for the home already
+    if (seen_.empty()) use(communication_);  // any other stream has waited for the owner already
     for (Seen& seen : seen_) {
       if (seen.ahead) order(seen.stream, communication_);
       seen.ahead = false;
@@ -51,7 +62,7 @@ class StreamOrder {
   /// The step's last work is on the communication stream.
   void end_step() noexcept {
     seen_.clear();
-    home_ = communication_;
+    owner_ = communication_;
   }
 
  private:
@@ -62,7 +73,7 @@ class StreamOrder {
 
   Device& device_;
   Stream communication_;
-  Stream home_;
+  Stream owner_;
   std::vector<Seen> seen_;
 };
 

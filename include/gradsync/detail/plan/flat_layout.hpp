@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "gradsync/core/plan.hpp"
-#include "gradsync/detail/util/bits.hpp"
 #include "gradsync/detail/plan/model.hpp"
+#include "gradsync/detail/util/bits.hpp"
 
 namespace gradsync::detail {
 

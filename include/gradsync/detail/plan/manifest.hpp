@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "gradsync/core/plan.hpp"
-#include "gradsync/detail/util/hash.hpp"
 #include "gradsync/detail/plan/model.hpp"
+#include "gradsync/detail/util/hash.hpp"
 
 namespace gradsync::detail {
 

@@ -117,6 +117,15 @@ class Model {
     return counts_[id] * size_of(accumulation_[id]);
   }
 
+  /// Throws unless each parameter was given with its values, which `purpose` needs.
+  void require_values(const char* purpose) const {
+    for (ParamId id = 0; id < size(); ++id) {
+      if (parameters_[id].data != nullptr || count(id) == 0) continue;
+      refuse<UsageError>(parameters_[id], "was given with no data pointer, which ", purpose,
+                         " needs.");
+    }
+  }
+
   void set_frozen(ParamId id, bool frozen) noexcept { parameters_[id].frozen = frozen; }
 
   /// Takes the shards of the next parameter, in the order of ids. Throws `PlanError`.

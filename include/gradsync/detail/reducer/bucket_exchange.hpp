@@ -2,37 +2,35 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "gradsync/core/wire.hpp"
+#include "gradsync/detail/comm/step_protocol.hpp"
 #include "gradsync/detail/reducer/local_gradients.hpp"
 #include "gradsync/detail/reducer/schedule.hpp"
 
 namespace gradsync::detail {
 
-/// The factors of a step. The gradient is `common * sum(local * contribution)`, still with the loss
-/// scale, and with a divisor that takes every rank to be taking part.
-struct Scales {
-  double local = 1;
-  double common = 1;
-  double loss = 1;
-  /// False on a rank that contributes nothing. Its loss scale may be stale, so it leaves its
-  /// residuals alone.
-  bool feedback = true;
-};
-
-/// Runs the wire on one bucket after another.
+/// The `Exchange` that a wire is given: it reads a bucket's gradients for the wire, forwards the
+/// wire's collectives to the channel, and stores the result.
 class BucketExchange final : public Exchange {
  public:
-  BucketExchange(Channel& channel, Schedule& schedule, Intake& intake)
-      : channel_(channel), schedule_(schedule), intake_(intake) {}
+  BucketExchange(const Model& model, Channel& channel, Schedule& schedule,
+                 const LocalGradients& local, DeferredCopies& deferred, const Declaration& declared)
+      : model_(model),
+        channel_(channel),
+        schedule_(schedule),
+        local_(local),
+        deferred_(deferred),
+        declared_(declared) {}
 
-  /// The bucket must be closed.
+  /// The bucket must have been launched.
   void run(std::size_t bucket, Scales scales) {
     run_wire(bucket, scales, false);
-    intake_.hand_overs().consumed(schedule_.plan()[bucket], stream());
+    deferred_.consumed(schedule_.plan()[bucket], stream());
   }
 
   /// For a wire that repairs: reduces the bucket's late parts, and adds the result.
@@ -46,6 +44,13 @@ class BucketExchange final : public Exchange {
   [[nodiscard]] std::span<const Piece> pieces() const noexcept override {
     return schedule_.plan()[bucket_];
   }
+  [[nodiscard]] std::span<const Parameter> parameters() const noexcept override {
+    return model_.parameters();
+  }
+  [[nodiscard]] std::uint64_t step() const noexcept override { return declared_.step; }
+  [[nodiscard]] bool is_last() const noexcept override {
+    return !late_ && !entry().dormant && bucket_ == schedule_.active().back();
+  }
   [[nodiscard]] bool is_repair() const noexcept override { return late_; }
   [[nodiscard]] double local_scale() const noexcept override { return scales_.local; }
   [[nodiscard]] double common_scale() const noexcept override { return scales_.common; }
@@ -53,10 +58,9 @@ class BucketExchange final : public Exchange {
   std::span<const View> in_place(double scale) override {
     if (late_) misuse("repairs, so it must read the gradient with gather");
     ++reads_;
-    HandOvers& hand_overs = intake_.hand_overs();
-    hand_overs.copy_on_own_stream(schedule_.plan()[bucket_], scale);
+    deferred_.copy_on_own_stream(schedule_.plan()[bucket_], scale);
     for (const Piece& piece : pieces()) {
-      if (hand_overs.stays_on_its_stream(piece.id)) continue;
+      if (deferred_.stays_on_its_stream(piece.id)) continue;
       const Transfer transfer = read(schedule_.gradients().view(piece), piece, scale);
       if (transfer.from.data != transfer.to.data || scale != 1) transfers_.push_back(transfer);
     }
@@ -67,7 +71,7 @@ class BucketExchange final : public Exchange {
   void gather(View flat, double scale) override {
     require_flat(flat, "gather");
     ++reads_;
-    if (!late_) intake_.hand_overs().copy_on_own_stream(schedule_.plan()[bucket_], 1);
+    if (!late_) deferred_.copy_on_own_stream(schedule_.plan()[bucket_], 1);
     std::size_t written = 0;
     const auto pad_to = [&](std::size_t end) {
       if (end > written) transfers_.push_back(zeroing(flat.slice(written, end - written)));
@@ -154,8 +158,8 @@ class BucketExchange final : public Exchange {
   }
 
   [[nodiscard]] Transfer read(View to, const Piece& piece, double scale) const noexcept {
-    if (!late_) return scaled_copy(to, intake_.source(piece), scale);
-    const ConstView whole = intake_.late_source(piece.id);
+    if (!late_) return scaled_copy(to, local_.source(piece), scale);
+    const ConstView whole = local_.late_source(piece.id);
     return scaled_copy(to, whole.data ? whole.slice(piece.offset, piece.count) : whole, scale);
   }
 
@@ -200,9 +204,12 @@ class BucketExchange final : public Exchange {
                          " ", what, "."));
   }
 
+  const Model& model_;
   Channel& channel_;
   Schedule& schedule_;
-  Intake& intake_;
+  const LocalGradients& local_;
+  DeferredCopies& deferred_;
+  const Declaration& declared_;
   std::vector<Transfer> transfers_;
   std::size_t bucket_ = 0;
   Scales scales_;

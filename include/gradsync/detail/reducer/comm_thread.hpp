@@ -10,19 +10,20 @@
 
 namespace gradsync::detail {
 
-/// The communication thread. It runs a step's numbered jobs in order, and then its conclusion.
-class Lane {
+/// The host's communication thread. It runs a step's jobs 0, 1, 2 and so on, which send buckets,
+/// and then the job `conclusion`, which ends the step.
+class CommThread {
  public:
   static constexpr std::size_t conclusion = ~std::size_t{0};
 
   /// `run` must not throw.
-  explicit Lane(std::function<void(std::size_t)> run)
+  explicit CommThread(std::function<void(std::size_t)> run)
       : run_(std::move(run)), thread_([this] { serve(); }) {}
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
+  CommThread(const CommThread&) = delete;
+  CommThread& operator=(const CommThread&) = delete;
 
   /// Waits for the job that is running, and drops the others.
-  ~Lane() {
+  ~CommThread() {
     {
       const std::scoped_lock lock(mutex_);
       stopping_ = true;

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/detail/reducer/storage.hpp"
 #include "gradsync/detail/comm/stream_order.hpp"
+#include "gradsync/detail/reducer/storage.hpp"
 
 namespace gradsync::detail {
 
@@ -23,11 +23,12 @@ enum class Release : std::uint8_t {
   in_stream_order,
 };
 
-/// Owned hand-overs on a GPU that have not been copied yet. Most are read by their bucket's first
-/// kernel, which casts and scales them too. The rest are flushed, many to a launch.
-class HandOvers {
+/// On a GPU: gradients that `add` was given with an owner, and has not copied yet. Most are read by
+/// their bucket's first kernel, which casts and scales them too. The rest are flushed into the
+/// gradient memory, many to a launch.
+class DeferredCopies {
  public:
-  HandOvers(const Model& model, const Storage& gradients, Device& device, StreamOrder& streams)
+  DeferredCopies(const Model& model, const Storage& gradients, Device& device, StreamOrder& streams)
       : gradients_(gradients), device_(device), streams_(streams) {
     if (model.memory() != Memory::host) entries_.resize(model.size());
     listed_.reserve(entries_.size());
@@ -42,8 +43,6 @@ class HandOvers {
   [[nodiscard]] bool stays_on_its_stream(ParamId id) const noexcept {
     return has(id) && entries_[id].release == Release::in_stream_order;
   }
-  /// The bytes that a flush would let go of.
-  [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
 
   /// The parameter must have none yet.
   void defer(ParamId id, ConstView source, bool add, Stream stream, Owner owner, Release release) {
@@ -53,6 +52,12 @@ class HandOvers {
     if (!entry.listed) listed_.push_back(id);
     entry = {source, std::move(owner), stream, 0, release, add, true};
     bytes_ += source.bytes();
+  }
+
+  /// Flushes above 64 MiB, or above the bytes of the bucket that is filling, so that the sources
+  /// can be freed. What is flushed needs a second pass, for the scale.
+  void limit_bytes(std::size_t filling_bytes) {
+    if (bytes_ > std::size_t{64} << 20U && bytes_ >= filling_bytes) flush();
   }
 
   /// Copies, on their own stream, all that no launched bucket is going to read.
@@ -66,14 +71,14 @@ class HandOvers {
     submit(stream_);
     for (const ParamId id : listed_) {
       entries_[id].listed = false;
-      if (is_unclaimed(entries_[id])) let_go(entries_[id]);
+      if (is_unclaimed(entries_[id])) release_source(entries_[id]);
     }
     listed_.clear();
     bytes_ = 0;
     hold(stream_);
   }
 
-  /// Leaves the hand-overs of a bucket that is being launched for it to read.
+  /// Reserves the sources of a bucket that is being launched, so that no flush copies them.
   void claim(const Bucket& bucket) {
     for (const Piece& piece : bucket) {
       if (has(piece.id) && entries_[piece.id].add) flush();  // a bucket reads one source, not two
@@ -103,21 +108,21 @@ class HandOvers {
     streams_.catch_up();
   }
 
-  /// Lets go of those that a bucket, queued on `stream`, was the last to read.
+  /// Releases those that a bucket, queued on `stream`, was the last to read.
   void consumed(const Bucket& bucket, Stream stream) {
     for (const Piece& piece : bucket) {
       if (!has(piece.id)) continue;
       Entry& entry = entries_[piece.id];
       entry.unread -= piece.count;
-      if (entry.unread == 0) let_go(entry);
+      if (entry.unread == 0) release_source(entry);
     }
     hold(stream);
   }
 
-  /// Lets go of all that are left, unread. `stream` must have waited for their producers.
+  /// Releases all that are left, unread. `stream` must have waited for their producers.
   void discard(Stream stream) {
     for (Entry& entry : entries_) {
-      if (entry.owner) let_go(entry);
+      if (entry.owner) release_source(entry);
       entry = {};
     }
     listed_.clear();
@@ -146,7 +151,7 @@ class HandOvers {
   }
 
   /// `hold` must follow.
-  void let_go(Entry& entry) {
+  void release_source(Entry& entry) {
     if (entry.release == Release::after_run) owners_.push_back(std::move(entry.owner));
     entry.owner.reset();
   }
@@ -164,7 +169,7 @@ class HandOvers {
   std::vector<Transfer> transfers_;
   std::vector<Owner> owners_;
   Stream stream_;
-  std::size_t bytes_ = 0;
+  std::size_t bytes_ = 0;  ///< Of the sources that a flush would release.
 };
 
 }  // namespace gradsync::detail

@@ -3,169 +3,176 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "gradsync/detail/reducer/deferred_copies.hpp"
+#include "gradsync/detail/reducer/lease.hpp"
 
 namespace gradsync::detail {
 
-/// The right to write one contribution.
-struct Lease {
-  ParamId id = 0;
-  View view;
-  Stream stream;
-  bool overwrite = false;
-  bool late = false;
-  std::uint64_t step = 0;
-  Owner memory{};
-};
-
-/// Where this rank's contributions are: in a parameter's gradient memory, in its side buffer, or
-/// still with the caller. The caller holds the reducer's lock. The communication thread reads only
-/// parameters that are closed, whose `source` no longer changes.
-class Intake {
+/// The state of each parameter's gradient on this rank, and the memory that a contribution goes to:
+/// the gradient's own, or a side buffer once its bucket has left.
+///
+/// The caller holds the reducer's lock. The communication thread reads only parameters whose bucket
+/// has left, and whose `source` therefore no longer changes.
+class LocalGradients {
  public:
-  struct Cell {
-    bool filled = false;   ///< The gradient memory, or a hand-over, holds a gradient.
-    bool carried = false;  ///< That gradient is from an earlier step.
-    bool closed = false;   ///< Its bucket has left, or it is frozen and has none.
-    bool side_filled = false;
-    bool stable = false;
-    bool final = false;
-    bool wants_frozen = false;
-    bool writing = false;
-    bool touched = false;  ///< `stream` has worked on it in this step.
-    Stream stream;
-    std::thread::id writer;
+  /// What the gradient's own memory holds, or will once a deferred copy has run.
+  enum class Content : std::uint8_t {
+    empty,
+    fresh,    ///< Contributions of this step alone.
+    carried,  ///< The result of an earlier step that was not cleared, and perhaps more.
+  };
+  enum class Stage : std::uint8_t {
+    open,
+    launched,  ///< Its bucket has left, or it is frozen and has none.
+    late,      ///< It has got a contribution since, which is in the side buffer.
+  };
+  /// Whether the memory is a stable place, which the caller's kernels add to unannounced.
+  enum class Place : std::uint8_t { none, open, final };
+
+  struct State {
+    Content content = Content::empty;
+    Stage stage = Stage::open;
+    Place place = Place::none;
+    std::thread::id writer{};        ///< The thread that holds a lease, if one does.
+    std::optional<Stream> stream{};  ///< The last that has worked on it in this step.
+
+    [[nodiscard]] bool filled() const noexcept { return content != Content::empty; }
+    [[nodiscard]] bool launched() const noexcept { return stage != Stage::open; }
+    [[nodiscard]] bool stable() const noexcept { return place != Place::none; }
+    [[nodiscard]] bool leased() const noexcept { return writer != std::thread::id(); }
   };
 
-  Intake(const Model& model, const Storage& gradients, Channel& channel)
+  LocalGradients(const Model& model, const Storage& gradients, const Channel& channel,
+                 StreamOrder& streams, DeferredCopies& deferred)
       : model_(model),
         gradients_(gradients),
         device_(channel.device()),
         communication_(channel.stream()),
-        streams_(device_, communication_),
-        hand_overs_(model, gradients, device_, streams_),
-        cells_(model.size()),
+        streams_(streams),
+        deferred_(deferred),
+        states_(model.size()),
         sides_(model.size()) {
-    for (ParamId id = 0; id < model.size(); ++id) {
-      cells_[id].stable = model[id].gradient != nullptr;
-      cells_[id].closed = cells_[id].wants_frozen = model[id].frozen;
-    }
+    for (ParamId id = 0; id < model.size(); ++id) reset(id, false, model[id].gradient != nullptr);
   }
-
-  Intake(const Intake&) = delete;
-  Intake& operator=(const Intake&) = delete;
+  LocalGradients(const LocalGradients&) = delete;
+  LocalGradients& operator=(const LocalGradients&) = delete;
 
   /// Queued work may still use the side buffers. The device keeps them until it is destroyed, and
   /// freeing the schedule's memory has waited for all its streams by then.
-  ~Intake() {
-    for (Side& side : sides_) {
+  ~LocalGradients() {
+    for (SideBuffer& side : sides_) {
       try {
-        drop(side);
+        release(side);
       } catch (...) {  // a device that has failed runs nothing more
       }
     }
   }
 
-  [[nodiscard]] Cell& operator[](ParamId id) noexcept { return cells_[id]; }
-  [[nodiscard]] const Cell& operator[](ParamId id) const noexcept { return cells_[id]; }
-  [[nodiscard]] StreamOrder& streams() noexcept { return streams_; }
-  [[nodiscard]] HandOvers& hand_overs() noexcept { return hand_overs_; }
-  /// How many gradients of an earlier step were not cleared.
-  [[nodiscard]] std::size_t carried() const noexcept { return carried_; }
-  /// Whether the caller was promised a fixed address in our memory.
-  [[nodiscard]] bool has_places() const noexcept { return has_places_; }
-  void promise_addresses() noexcept { has_places_ = true; }
+  [[nodiscard]] const State& operator[](ParamId id) const noexcept { return states_[id]; }
+  [[nodiscard]] std::size_t size() const noexcept { return states_.size(); }
+  [[nodiscard]] bool any_carried() const noexcept { return carried_ > 0; }
+  /// Whether the caller was promised fixed addresses in our memory, so that no gradient may move.
+  [[nodiscard]] bool addresses_promised() const noexcept { return addresses_promised_; }
+  void promise_addresses() noexcept { addresses_promised_ = true; }
 
-  /// Orders `stream` after all earlier work on the parameter in this step.
-  void touch(ParamId id, Stream stream) {
-    if (!hand_overs_.possible()) return;
-    Cell& cell = cells_[id];
-    if (hand_overs_.has(id) && !cell.closed) hand_overs_.flush();
+  /// Orders `stream` after all earlier work on the parameter.
+  void order_stream(ParamId id, Stream stream, bool between_steps = false) {
+    if (between_steps) return streams_.hand_to(stream);
+    if (!deferred_.possible()) return;
+    State& state = states_[id];
+    if (deferred_.has(id) && !state.launched()) deferred_.flush();
     streams_.use(stream);
-    if (cell.touched) streams_.order(cell.stream, stream);
-    cell.touched = true;
-    cell.stream = stream;
+    if (state.stream) streams_.order(*state.stream, stream);
+    state.stream = stream;
   }
 
-  /// Gives a closed parameter its side buffer. If that throws, nothing has changed.
+  /// Allocates the side buffer if a contribution would be late. If that throws, nothing has
+  /// changed.
   void reserve(ParamId id, Stream stream) {
-    if (!cells_[id].closed || sides_[id].memory) return;
+    if (!states_[id].launched() || sides_[id].memory) return;
     sides_[id].memory =
         device_.allocate_async(std::max<std::size_t>(model_.gradient_bytes(id), 1), stream);
   }
 
   /// After `reserve`.
   Lease begin_write(ParamId id, Stream stream) {
-    touch(id, stream);
-    Cell& cell = cells_[id];
-    cell.writing = true;
-    cell.writer = std::this_thread::get_id();
-    if (cell.closed) return {id, side_view(id), stream, !cell.side_filled, true};
-    return {id, gradients_.view(id), stream, !cell.filled && !cell.stable, false};
+    order_stream(id, stream);
+    State& state = states_[id];
+    state.writer = std::this_thread::get_id();
+    if (state.launched()) return {id, side_view(id), stream, state.stage != Stage::late, true};
+    return {id, gradients_.view(id), stream, !state.filled() && !state.stable(), false};
   }
 
   void end_write(const Lease& lease, bool written) {
-    Cell& cell = cells_[lease.id];
-    cell.writing = false;
-    if (hand_overs_.possible()) streams_.use(lease.stream);
-    if (written) (lease.late ? cell.side_filled : cell.filled) = true;
+    State& state = states_[lease.id];
+    state.writer = {};
+    if (deferred_.possible()) streams_.use(lease.stream);
+    if (written && lease.late) state.stage = Stage::late;
+    if (written && !lease.late) fill(state);
   }
 
   [[nodiscard]] Owner memory_of(const Lease& lease) const noexcept {
     return lease.late ? sides_[lease.id].memory : gradients_.owner(lease.id);
   }
 
-  /// Makes the gradient memory a stable place. `stream` has been ordered.
-  void make_stable(ParamId id, Stream stream) {
-    if (!cells_[id].filled) device_.transfer(zeroing(gradients_.view(id)), stream);
-    cells_[id].stable = has_places_ = true;
+  /// Makes the gradient's memory a stable place, and returns it. `stream` has been ordered.
+  View make_stable(ParamId id, Stream stream) {
+    State& state = states_[id];
+    if (!state.stable()) {
+      if (!state.filled()) device_.transfer(zeroing(gradients_.view(id)), stream);
+      state.place = Place::open;
+      promise_addresses();
+    }
+    return gradients_.view(id);
+  }
+
+  void declare_final(ParamId id, Stream stream) {
+    order_stream(id, stream);
+    states_[id].place = Place::final;
+    fill(states_[id]);
   }
 
   /// Drops the gradients of the ids in `[first, last)`. `stream` has been ordered.
   void clear(ParamId first, ParamId last, Stream stream, bool zero_places) {
     zeroings_.clear();
     for (ParamId id = first; id < last; ++id) {
-      Cell& cell = cells_[id];
-      carried_ -= cell.carried ? 1 : 0;
-      cell.filled = cell.carried = cell.side_filled = cell.final = false;
-      if (zero_places && cell.stable && gradients_.has(id)) add_zeroing(id);
+      State& state = states_[id];
+      carried_ -= state.content == Content::carried ? 1 : 0;
+      state.content = Content::empty;
+      if (state.launched()) state.stage = Stage::launched;
+      if (state.stable()) state.place = Place::open;
+      if (zero_places && state.stable()) add_zeroing(id);
     }
-    if (!zeroings_.empty()) device_.transfer(zeroings_, stream);
-  }
-
-  /// Between steps: says which gradients the replay of a captured step leaves.
-  void assume_filled(const std::vector<bool>& filled) noexcept {
-    carried_ = 0;
-    for (ParamId id = 0; id < cells_.size(); ++id) {
-      cells_[id].filled = cells_[id].carried = filled[id];
-      carried_ += filled[id] ? 1 : 0;
-    }
+    run_zeroings(stream);
   }
 
   /// Sends later contributions to the side buffers, and lets the communication stream read.
-  void close(const Bucket& bucket) {
-    hand_overs_.claim(bucket);
-    for (const Piece& piece : bucket) cells_[piece.id].closed = true;
+  void launch(const Bucket& bucket) {
+    deferred_.claim(bucket);
+    for (const Piece& piece : bucket) {
+      if (!states_[piece.id].launched()) states_[piece.id].stage = Stage::launched;
+    }
     streams_.catch_up();
   }
 
-  /// What a closed parameter contributes to its bucket. Null data means zeros. A hand-over that
-  /// stays on its stream must have been copied.
+  /// What a parameter contributes to its launched bucket. Null data means zeros. A deferred copy
+  /// that stays on its stream must have been queued.
   [[nodiscard]] ConstView source(const Piece& piece) const noexcept {
-    if (hand_overs_.has(piece.id) && !hand_overs_.stays_on_its_stream(piece.id)) {
-      return hand_overs_.source(piece.id).slice(piece.offset, piece.count);
+    if (deferred_.has(piece.id) && !deferred_.stays_on_its_stream(piece.id)) {
+      return deferred_.source(piece.id).slice(piece.offset, piece.count);
     }
     const View own = gradients_.view(piece);
-    return cells_[piece.id].filled || cells_[piece.id].stable ? own : zeroing(own).from;
+    return states_[piece.id].filled() || states_[piece.id].stable() ? own : zeroing(own).from;
   }
 
   /// What it contributes to the repair. Null data means zeros.
   [[nodiscard]] ConstView late_source(ParamId id) const noexcept {
-    return cells_[id].side_filled ? side_view(id) : zeroing(side_view(id)).from;
+    return states_[id].stage == Stage::late ? side_view(id) : zeroing(side_view(id)).from;
   }
 
   /// Ends the step, on the communication stream. `present(id)` says which have a gradient now, and
@@ -174,52 +181,71 @@ class Intake {
   void end_step(Present present, Zeros zeros) {
     constexpr std::uint8_t steps_kept = 16;  // a parameter that was late once often is again
     zeroings_.clear();
-    carried_ = 0;
-    for (ParamId id = 0; id < cells_.size(); ++id) {
-      Cell& cell = cells_[id];
-      Side& side = sides_[id];
-      if (side.memory) side.idle = cell.side_filled ? 0 : side.idle + 1;
-      if (side.idle == steps_kept) drop(side);
-      cell.filled = cell.carried = present(id);
-      cell.closed = model_[id].frozen;
-      cell.side_filled = cell.final = cell.writing = cell.touched = false;
-      carried_ += cell.carried ? 1 : 0;
-      const bool zero = cell.filled ? zeros(id) : cell.stable && !cell.closed;
-      if (zero && gradients_.has(id)) add_zeroing(id);
+    for (ParamId id = 0; id < states_.size(); ++id) {
+      const State& state = states_[id];
+      SideBuffer& side = sides_[id];
+      if (side.memory) side.idle_steps = state.stage == Stage::late ? 0 : side.idle_steps + 1;
+      if (side.idle_steps == steps_kept) release(side);
+      reset(id, present(id), state.stable());
+      if (state.filled() ? zeros(id) : state.stable() && !model_[id].frozen) add_zeroing(id);
     }
-    if (!zeroings_.empty()) device_.transfer(zeroings_, communication_);
-    hand_overs_.discard(communication_);
+    run_zeroings(communication_);
+    deferred_.discard(communication_);
     streams_.end_step();
   }
 
+  /// Between steps: says which gradients the replay of a captured step leaves.
+  void end_replay(const std::vector<bool>& filled) noexcept {
+    for (ParamId id = 0; id < states_.size(); ++id) reset(id, filled[id], states_[id].stable());
+  }
+
  private:
-  struct Side {
+  struct SideBuffer {
     Buffer memory;
-    std::uint8_t idle = 0;
+    std::uint8_t idle_steps = 0;
   };
+
+  static void fill(State& state) noexcept {
+    if (!state.filled()) state.content = Content::fresh;
+  }
+
+  /// Gives a parameter the state in which a step finds it.
+  void reset(ParamId id, bool has_result, bool stable) noexcept {
+    carried_ -= states_[id].content == Content::carried ? 1 : 0;
+    carried_ += has_result ? 1 : 0;
+    states_[id] = {has_result ? Content::carried : Content::empty,
+                   model_[id].frozen ? Stage::launched : Stage::open,
+                   stable ? Place::open : Place::none};
+  }
 
   [[nodiscard]] View side_view(ParamId id) const noexcept {
     return {sides_[id].memory.get(), model_.count(id), model_.accumulation()[id], model_.memory()};
   }
 
-  void drop(Side& side) {
+  void release(SideBuffer& side) {
     Owner memory = std::exchange(side, {}).memory;
     if (memory) device_.hold({&memory, 1}, communication_);
   }
 
-  void add_zeroing(ParamId id) { zeroings_.push_back(zeroing(gradients_.view(id))); }
+  void add_zeroing(ParamId id) {
+    if (gradients_.has(id)) zeroings_.push_back(zeroing(gradients_.view(id)));
+  }
+
+  void run_zeroings(Stream stream) {
+    if (!zeroings_.empty()) device_.transfer(zeroings_, stream);
+  }
 
   const Model& model_;
   const Storage& gradients_;
   Device& device_;
   Stream communication_;
-  StreamOrder streams_;
-  HandOvers hand_overs_;
-  std::vector<Cell> cells_;
-  std::vector<Side> sides_;
+  StreamOrder& streams_;
+  DeferredCopies& deferred_;
+  std::vector<State> states_;
+  std::vector<SideBuffer> sides_;
   std::vector<Transfer> zeroings_;
   std::size_t carried_ = 0;
-  bool has_places_ = false;
+  bool addresses_promised_ = false;
 };
 
 }  // namespace gradsync::detail

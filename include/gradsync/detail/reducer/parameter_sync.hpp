@@ -1,114 +1,130 @@
 #pragma once
 
-// Collectives on the parameters' values. All run on the communication stream.
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-
 #include <string>
 #include <vector>
 
-#include "gradsync/detail/reducer/schedule.hpp"
 #include "gradsync/detail/comm/staging.hpp"
+#include "gradsync/detail/reducer/exit_notice.hpp"
+#include "gradsync/detail/reducer/schedule.hpp"
+#include "gradsync/detail/reducer/step_state.hpp"
 
 namespace gradsync::detail {
 
-/// The first parameter whose values the reducer was not shown, or `model.size()`.
-inline ParamId first_without_values(const Model& model) noexcept {
-  ParamId id = 0;
-  while (id < model.size() && (model[id].data != nullptr || model.count(id) == 0)) ++id;
-  return id;
-}
+/// The collectives on the parameters' values, between steps: the broadcast, the all-gather of
+/// shards, and the check that the replicas are equal. `ReducerBase` has their contracts.
+class ParameterSync {
+ public:
+  ParameterSync(StepState& state, const Model& model, Channel& channel, const Schedule& schedule,
+                StreamOrder& streams, ExitNotice& notice)
+      : state_(state),
+        model_(model),
+        channel_(channel),
+        schedule_(schedule),
+        streams_(streams),
+        notice_(notice) {}
 
-inline void require_values(const Model& model, const char* purpose) {
-  const ParamId id = first_without_values(model);
-  if (id < model.size()) {
-    refuse<UsageError>(model[id], "was given with no data pointer, which ", purpose, " needs.");
-  }
-}
-
-inline void broadcast_values(const Model& model, Channel& channel, View scratch, int root) {
-  Staging staging(channel);
-  const auto broadcast = [&](View view) { channel.broadcast(view, root); };
-  for (const Parameter& parameter : model.parameters()) {
-    Transfer tensor{parameter.values(), parameter.values()};
-    if (channel.rank() == root) {
-      tensor.to.data = nullptr;
-    } else {
-      tensor.from.data = nullptr;
+  void broadcast(int root, Stream stream) {
+    const auto lock = state_.enter("broadcast_parameters", Phase::idle);
+    if (root < 0 || root >= channel_.size()) {
+      throw UsageError(cat("cannot broadcast from rank ", root, " of ", channel_.size(), "."));
     }
-    staging.pass(scratch, tensor, broadcast);
+    model_.require_values("broadcast_parameters");
+    std::vector<View> tensors;
+    for (const Parameter& parameter : model_.parameters()) tensors.push_back(parameter.values());
+    state_.label("the broadcast of the parameters");
+    streams_.communicate(stream, [&] {
+      require_same(channel_,
+                   manifest_of(std::vector{cat("rank ", root, " as the root of a broadcast")}));
+      Staging(channel_).broadcast(schedule_.scratch(), tensors, root);
+    });
   }
-  staging.flush(broadcast);
-}
 
-/// `transfers` is working space.
-inline void all_gather_values(const Model& model, Channel& channel, const Schedule& schedule,
-                              std::vector<Transfer>& transfers) {
-  for (std::size_t b = 0; b < schedule.plan().size(); ++b) {
-    const FlatLayout& layout = schedule[b].layout;
-    const DType dtype = model.dtype(schedule.plan()[b].front().id);
-    const View flat = schedule.scratch().reinterpret(dtype).slice(0, layout.count());
+  /// Bucket by bucket, in the order in which forward needs the parameters.
+  void all_gather(Stream stream) {
+    const auto lock = state_.enter("all_gather_parameters", Phase::idle);
+    if (!model_.sharded()) return;  // every rank owns everything
+    model_.require_values("all_gather_parameters");
+    state_.label("the all-gather of the parameters");
+    streams_.communicate(stream, [&] {
+      for (std::size_t b = schedule_.plan().size(); b-- > 0;) all_gather_bucket(b);
+    });
+  }
+
+  /// The caller has entered between steps.
+  void check_replicas(const StepState::Lock& /*held*/, Stream stream) {
+    model_.require_values("check_replicas");
+    state_.label("the replica check");
+    streams_.communicate(stream, [&] { compare_checksums(); });
+  }
+
+ private:
+  void all_gather_bucket(std::size_t bucket) {
+    const FlatLayout& layout = schedule_[bucket].layout;
+    const DType dtype = model_.dtype(schedule_.plan()[bucket].front().id);
+    const View flat = schedule_.scratch().reinterpret(dtype).slice(0, layout.count());
     const auto copy = [&](bool inward) {
-      transfers.clear();
+      transfers_.clear();
       for (const auto& [piece, position, owner] : layout.segments) {
-        if ((owner == channel.rank()) != inward) continue;
-        const View values = model[piece.id].values().slice(piece.offset, piece.count);
+        if ((owner == channel_.rank()) != inward) continue;
+        const View values = model_[piece.id].values().slice(piece.offset, piece.count);
         const View part = flat.slice(position, piece.count);
-        transfers.push_back(inward ? Transfer{part, values} : Transfer{values, part});
+        transfers_.push_back(inward ? Transfer{part, values} : Transfer{values, part});
       }
-      if (!transfers.empty()) channel.device().transfer(transfers, channel.stream());
+      if (!transfers_.empty()) channel_.device().transfer(transfers_, channel_.stream());
     };
     copy(true);
-    channel.all_gather(flat, layout.bounds);
+    channel_.all_gather(flat, layout.bounds);
     copy(false);
   }
-}
 
-inline std::uint64_t checksum(Channel& channel, ConstView values, std::string& buffer) {
-  constexpr std::size_t part_bytes = std::size_t{1} << 20U;
-  const ConstView bytes = values.reinterpret(DType::u8);
-  Hash hash;
-  for (std::size_t first = 0; first < bytes.count; first += part_bytes) {
-    buffer.resize(std::min(part_bytes, bytes.count - first));
-    channel.device().read(buffer.data(), bytes.slice(first, buffer.size()), channel.stream());
-    hash.add(buffer);
-  }
-  return hash.value();
-}
-
-/// Throws `DriftError` on every rank unless all have the same values.
-inline void check_values(const Model& model, Channel& channel, std::uint64_t step) {
-  channel.drain();
-  std::string buffer;
-  std::vector<std::uint64_t> sums;  // each with its complement
-  for (const Parameter& parameter : model.parameters()) {
-    sums.push_back(checksum(channel, parameter.values(), buffer));
-    sums.push_back(~sums.back());
-  }
-  std::vector<std::uint64_t> combined = sums;
-  channel.combine_bits(combined);
-
-  for (ParamId id = 0; id < model.size(); ++id) {
-    if ((combined[2 * id] & combined[(2 * id) + 1]) == 0) continue;
-    // The odd ones out differ from the largest group, or in a tie, from the lowest rank's.
-    const std::vector<std::uint64_t> all = gather(channel, sums[2 * id]);
-    std::uint64_t usual = 0;
-    std::ptrdiff_t most = 0;
-    for (const std::uint64_t sum : all) {
-      const std::ptrdiff_t votes =
-          sum == usual && most > 0 ? 0 : std::count(all.begin(), all.end(), sum);
-      if (votes > most) usual = sum;
-      most = std::max(most, votes);
+  std::uint64_t checksum(ConstView values, std::string& buffer) {
+    constexpr std::size_t part_bytes = std::size_t{1} << 20U;
+    const ConstView bytes = values.reinterpret(DType::u8);
+    Hash hash;
+    for (std::size_t first = 0; first < bytes.count; first += part_bytes) {
+      buffer.resize(std::min(part_bytes, bytes.count - first));
+      channel_.device().read(buffer.data(), bytes.slice(first, buffer.size()), channel_.stream());
+      hash.add(buffer);
     }
-    const std::vector<int> odd = ranks_where(all, [&](std::uint64_t sum) { return sum != usual; });
-    throw DriftError(cat("step ", step, ": ", quote(model[id].name), " has other values on ",
-                         rank_list(odd), " (of ", channel.size(),
-                         ") than on the rest. Check that all ranks start from the same values and "
-                         "run the same optimizer steps; broadcast_parameters makes them equal."),
-                     {step, odd, {model[id].name}});
+    return hash.value();
   }
-}
+
+  /// Throws `DriftError` on every rank unless all have the same values.
+  void compare_checksums() {
+    channel_.drain();
+    std::string buffer;
+    std::vector<std::uint64_t> mine(ComparedValues::words_for(model_.size()));
+    for (ParamId id = 0; id < model_.size(); ++id) {
+      ComparedValues(mine).put(id, checksum(model_[id].values(), buffer));
+    }
+    std::vector<std::uint64_t> combined = mine;
+    channel_.combine_bits(combined);
+
+    for (ParamId id = 0; id < model_.size(); ++id) {
+      if (!ComparedValues(combined).differ(id)) continue;
+      const Disagreement found(channel_, ComparedValues(mine).get(id),
+                               Disagreement::Reference::majority);
+      const std::uint64_t step = state_.last_report().step;
+      notice_.note_shared_error();
+      throw DriftError(
+          cat("step ", step, ": ", quote(model_[id].name), " has other values on ",
+              rank_list(found.others), " (of ", channel_.size(),
+              ") than on the rest. Check that all ranks start from the same values and "
+              "run the same optimizer steps; broadcast_parameters makes them equal."),
+          {step, found.others, {model_[id].name}});
+    }
+  }
+
+  StepState& state_;
+  const Model& model_;
+  Channel& channel_;
+  const Schedule& schedule_;
+  StreamOrder& streams_;
+  ExitNotice& notice_;
+  std::vector<Transfer> transfers_;
+};
 
 }  // namespace gradsync::detail

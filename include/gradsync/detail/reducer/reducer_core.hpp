@@ -1,328 +1,125 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <exception>
-#include <mutex>
-#include <span>
-#include <string>
+#include <memory>
 #include <utility>
 #include <vector>
 
-#include "gradsync/detail/reducer/launcher.hpp"
+#include "gradsync/detail/reducer/contributions.hpp"
+#include "gradsync/detail/reducer/results.hpp"
+#include "gradsync/detail/reducer/setup.hpp"
+#include "gradsync/detail/reducer/step_capture.hpp"
+#include "gradsync/detail/reducer/step_control.hpp"
 
 namespace gradsync::detail {
 
-/// A reducer's state, and the calls that are made between steps. `ReducerBase` has their contracts.
-class BetweenSteps {
+/// Builds the parts of a reducer and connects them. It has no logic of its own, and no part refers
+/// to it. docs/architecture.md has a diagram.
+class ReducerCore {
  public:
-  BetweenSteps(const BetweenSteps&) = delete;
-  BetweenSteps& operator=(const BetweenSteps&) = delete;
+  /// Collective.
+  ReducerCore(std::vector<Parameter> parameters, Options options, Policies policies)
+      : options_(std::move(options)),
+        channel_(std::move(policies.backend), options_.wait),
+        model_(agreed_model(std::move(parameters), options_, policies, channel_)),
+        schedule_(model_, channel_, std::move(policies.bucketing),
+                  std::move(policies.precision.wire)),
+        unused_(model_, channel_, schedule_, std::move(policies.unused)) {
+    if (options_.broadcast_parameters) parameters_.broadcast(0, {});
+  }
+  ReducerCore(const ReducerCore&) = delete;
+  ReducerCore& operator=(const ReducerCore&) = delete;
 
-  [[nodiscard]] Channel& channel() noexcept { return parts_.channel; }
-  [[nodiscard]] Finalizer& finalizer() noexcept { return parts_.finalizer; }
-  [[nodiscard]] std::span<const Parameter> parameters() const noexcept {
-    return parts_.model.parameters();
-  }
-  [[nodiscard]] const Plan& plan() const noexcept { return parts_.schedule.plan(); }
-  [[nodiscard]] const StepReport& report() const noexcept { return last_report_; }
-  [[nodiscard]] int last_rank_with_data() noexcept {
-    return launcher_.protocol().last_rank_with_data();
-  }
-
-  /// Whether the last `wait` threw on every rank, and left the reducer able to go on.
-  [[nodiscard]] bool was_rejected() const noexcept {
-    return phase_ == Phase::idle && peers_throw_too_;
-  }
-
-  /// Before `start_finish`.
-  void set_note(AdapterNote note) {
-    const Lock lock = enter("a note", Phase::open);
-    parts_.declared.note = note;
-  }
-  /// Of the last step.
-  [[nodiscard]] CombinedNote combined_note() noexcept {
-    return launcher_.protocol().combined_note();
+  ~ReducerCore() {
+    launcher_.stop();
+    notice_.send(channel_, state_.phase() != Phase::idle);
   }
 
-  bool has_gradient(ParamId id) {
-    const Lock lock = enter(id, "has_gradient", Phase::finishing);
-    return phase_ == Phase::idle && parts_.intake[id].filled;
-  }
+  // The parts that take the caller's calls
+  Contributions& contributions() noexcept { return contributions_; }
+  StepControl& control() noexcept { return control_; }
+  Results& results() noexcept { return results_; }
+  ParameterSync& parameters() noexcept { return parameters_; }
+  StepCapture& capture() noexcept { return capture_; }
 
-  View gradient(ParamId id) {
-    const Lock lock = enter(id, "gradient", Phase::idle);
-    if (parts_.intake[id].filled) return parts_.finalizer.own_part(id);
-    return {nullptr, 0, parts_.model.accumulation()[id], parts_.model.memory()};
-  }
+  // The parts that the caller asks for facts
+  StepState& state() noexcept { return state_; }
+  Channel& channel() noexcept { return channel_; }
+  StepProtocol& protocol() noexcept { return protocol_; }
+  [[nodiscard]] const Model& model() const noexcept { return model_; }
+  [[nodiscard]] const Plan& plan() const noexcept { return schedule_.plan(); }
 
-  Owner storage(ParamId id) {
-    const Lock lock = enter(id, "storage", Phase::open);
-    return parts_.schedule.gradients().owner(id);
-  }
-
-  Shard shard(ParamId id) {
-    const Lock lock = enter(id, "shard", Phase::finishing);
-    return parts_.model.shard_of(id, parts_.channel.rank());
-  }
-
-  View residual(ParamId id, Stream stream) {
-    const Lock lock = enter(id, "residual", Phase::idle);
-    const auto& residuals = parts_.schedule.residuals();
-    if (!residuals || !residuals->has(id)) return {nullptr, 0, DType::f32, parts_.model.memory()};
-    communicate("residual", stream, [&] { parts_.finalizer.settle_residuals(); });
-    return residuals->view(id);
-  }
-
-  Norm norm(Stream stream) {
-    const Lock lock = enter_with_norm("norm");
-    Norm result;
-    communicate("the norm", stream, [&] { result = parts_.finalizer.norm(); });
-    return result;
-  }
-
-  View squared_norm(Stream stream) {
-    const Lock lock = enter_with_norm("squared_norm");
-    View result;
-    communicate("the norm", stream, [&] { result = parts_.finalizer.squared_norm(); });
-    return result;
-  }
-
-  void clip(double max_norm, Stream stream) {
-    const Lock lock = enter_with_norm("clip");
-    if (!(max_norm > 0)) throw UsageError(cat("clip needs a positive norm, not ", max_norm, "."));
-    communicate("the norm", stream, [&] { parts_.finalizer.clip(max_norm); });
-  }
-
-  void synchronize() {
-    const Lock lock = enter("synchronize", Phase::idle);
-    parts_.channel.drain();
-  }
-
-  void broadcast_parameters(int root, Stream stream) {
-    const Lock lock = enter("broadcast_parameters", Phase::idle);
-    if (root < 0 || root >= parts_.channel.size()) {
-      throw UsageError(
-          cat("cannot broadcast from rank ", root, " of ", parts_.channel.size(), "."));
-    }
-    require_values(parts_.model, "broadcast_parameters");
-    communicate("the broadcast of the parameters", stream, [&] {
-      require_same(parts_.channel,
-                   manifest_of(std::vector{cat("rank ", root, " as the root of a broadcast")}));
-      broadcast_values(parts_.model, parts_.channel, parts_.schedule.scratch(), root);
-    });
-  }
-
-  void all_gather_parameters(Stream stream) {
-    const Lock lock = enter("all_gather_parameters", Phase::idle);
-    if (!parts_.model.sharded()) return;  // every rank owns everything
-    require_values(parts_.model, "all_gather_parameters");
-    communicate("the all-gather of the parameters", stream, [&] {
-      all_gather_values(parts_.model, parts_.channel, parts_.schedule, transfers_);
-    });
-  }
-
-  void check_replicas(Stream stream) {
-    const Lock lock = enter("check_replicas", Phase::idle);
-    require_values(parts_.model, "check_replicas");
-    compare_replicas(stream);
-  }
-
-  /// From now on each step must repeat the last one: its plan, its used set and its ranks.
-  void pin() {
-    const Lock lock = enter("capturing a step", Phase::open);
-    if (last_report_.outcome != Outcome::reduced || last_report_.replanned) {
-      throw UsageError(
-          "a step can be captured only after one that was reduced and kept its plan. "
-          "Run a few steps first.");
-    }
-    ++parts_.pinned;
-  }
-
-  void unpin() noexcept {
-    const Lock lock(mutex_);
-    --parts_.pinned;
-  }
-
-  /// For a graph that is replayed without our knowledge: from now on no gradient moves. Returns
-  /// the other memory that a step uses, which a later plan may replace.
-  Owner fix_addresses() {
-    const Lock lock = enter("capturing a step", Phase::open);
-    parts_.intake.promise_addresses();
-    return parts_.schedule.scratch_owner();
-  }
-
-  /// The step's first collective waits for `stream`, and so joins its capture.
-  void follow(Stream stream) {
-    const Lock lock = enter("capturing a step", Phase::open);
-    parts_.intake.streams().use(stream);
-  }
-
-  /// What the host knows of the gradients after a captured step, and so after each replay of it.
-  struct Aftermath {
-    std::vector<bool> filled;
-    bool has_result = false;
-    bool measured = false;
-    double loss_scale = 1;
-    StepReport report;
+  /// What a reducer has beyond its parameters and residuals. It does not depend on the ranks.
+  struct Snapshot {
+    std::uint64_t step;
+    double loss_scale;
+    Schedule::History history;
   };
 
-  /// Queues all that the last step has put off, and makes `stream` wait for it.
-  Aftermath settle(Stream stream) {
-    const Lock lock = enter("ending a capture", Phase::idle);
-    communicate("a capture", stream, [&] { parts_.finalizer.settle_residuals(); });
-    Aftermath aftermath{
-        {}, has_result_, parts_.finalizer.measured(), parts_.declared.loss_scale, last_report_};
-    for (ParamId id = 0; id < parts_.model.size(); ++id) {
-      aftermath.filled.push_back(parts_.intake[id].filled);
-    }
-    return aftermath;
+  Snapshot snapshot() {
+    const auto lock = state_.enter("a snapshot", Phase::idle);
+    return {state_.step(), state_.declared().loss_scale, schedule_.history()};
   }
 
-  /// Collective: a step whose device work is a captured one, which `launch` queues on `stream`.
-  template <class LaunchGraph>
-  const StepReport& replay(const Aftermath& aftermath, Stream stream, LaunchGraph launch) {
-    const Lock lock = enter("replay", Phase::idle);
-    Declaration& declared = parts_.declared;
-    if (declared.weight != 1 || declared.loss_scale != aftermath.loss_scale) {
-      throw UsageError("a replay keeps the weight and the loss scale that were captured.");
-    }
-    parts_.channel.check();
-    const auto began = Clock::now();
-    Seconds queuing{};
-    try {
-      communicate("a replay", stream, [&] { parts_.finalizer.settle_residuals(); });
-      launch();
-      queuing = Clock::now() - began;
-      parts_.intake.streams().move_home(parts_.channel.stream());
-      launcher_.protocol().replay();
-    } catch (...) {
-      parts_.channel.fail(std::current_exception());
-      throw;
-    }
-    parts_.intake.assume_filled(aftermath.filled);
-    parts_.finalizer.assume_measured(aftermath.measured);
-    has_result_ = aftermath.has_result;
-    report_replay(aftermath.report, began, queuing);
-    declared = {.step = declared.step + 1, .loss_scale = declared.loss_scale};
-    return last_report_;
+  /// Collective, on a new reducer with the same parameters: goes on where the snapshot was taken.
+  void resume(Snapshot snapshot) {
+    const auto lock = state_.enter("resuming", Phase::idle);
+    state_.resume(snapshot.step, snapshot.loss_scale);
+    schedule_.resume(std::move(snapshot.history));
+    replanner_.replan(false);
   }
-
- protected:
-  using Lock = std::unique_lock<std::mutex>;
-  enum class Phase : std::uint8_t { idle, open, finishing };
-
-  BetweenSteps(std::vector<Parameter> parameters, Options options, Policies policies)
-      : parts_(std::move(parameters), std::move(options), policies),
-        launcher_(parts_, std::move(policies.unused)),
-        last_report_(parts_.report) {
-    last_report_.unused.reserve(parts_.model.size());
-    last_report_.late.reserve(parts_.model.size());
-    if (parts_.options.broadcast_parameters) broadcast_parameters(0, {});
-  }
-
-  ~BetweenSteps() {
-    launcher_.stop();
-    const bool unwinding = std::uncaught_exceptions() > exceptions_ && !peers_throw_too_;
-    if (phase_ == Phase::idle && !unwinding) return;
-    parts_.channel.leave(unwinding ? "an exception destroyed its reducer"
-                                   : "its reducer was destroyed in mid-step");
-  }
-
-  /// Throws if the reducer has failed or the step is past `latest`.
-  void admit(const char* call, Phase latest) const {
-    parts_.channel.throw_if_failed();
-    if (phase_ > latest) throw UsageError(out_of_order(call), {parts_.declared.step});
-  }
-
-  /// Locks and admits.
-  Lock enter(const char* call, Phase latest) {
-    Lock lock(mutex_);
-    admit(call, latest);
-    return lock;
-  }
-
-  /// Also throws unless `id` is a parameter's.
-  Lock enter(ParamId id, const char* call, Phase latest) {
-    Lock lock(mutex_);
-    parts_.channel.throw_if_failed();
-    if (id >= parts_.model.size()) {
-      throw UsageError(cat(call, " was given parameter ", id, ", but there are only ",
-                           parts_.model.size(), " parameters."),
-                       {parts_.declared.step});
-    }
-    if (phase_ > latest) misuse(id, "cannot be used now: ", out_of_order(call));
-    return lock;
-  }
-
-  template <class... Words>
-  [[noreturn, gnu::cold]] void misuse(ParamId id, const Words&... words) const {
-    misuse_with(id, {words...});
-  }
-
-  [[noreturn, gnu::cold]] void misuse_with(ParamId id, MessageWords words) const {
-    const std::string& name = parts_.model[id].name;
-    throw UsageError(cat("step ", parts_.declared.step, " on rank ", parts_.channel.rank(), ": ",
-                         quote(name), " ", join_words(words)),
-                     {parts_.declared.step, {parts_.channel.rank()}, {name}});
-  }
-
-  void compare_replicas(Stream stream) {
-    try {
-      communicate("the replica check", stream,
-                  [&] { check_values(parts_.model, parts_.channel, last_report_.step); });
-    } catch (const DriftError&) {
-      peers_throw_too_ = true;
-      throw;
-    }
-  }
-
-  Parts parts_;
-  Launcher launcher_;
-  std::mutex mutex_;
-  Phase phase_ = Phase::idle;
-  StepReport last_report_;
-  bool has_result_ = false;       ///< A step has ended, and nothing was cleared since.
-  bool peers_throw_too_ = false;  ///< The last error was thrown on every rank.
 
  private:
-  [[nodiscard, gnu::cold]] std::string out_of_order(const char* call) const {
-    return phase_ == Phase::finishing
-               ? cat(call, " was called between start_finish and wait.")
-               : cat(call, " was called in the middle of a step. Call finish first.");
+  [[nodiscard]] Trace* trace() const noexcept { return options_.trace.get(); }
+  [[nodiscard]] StepRecord blank_record() const {
+    return {model_.size(), static_cast<std::size_t>(channel_.size())};
   }
 
-  /// A replay does what the captured step did, in its own time. One call queues all its buckets.
-  void report_replay(const StepReport& captured, Clock::time_point began, Seconds queuing) {
-    last_report_ = captured;
-    last_report_.step = parts_.declared.step;
-    last_report_.exposed = Clock::now() - began;
-    last_report_.waited = last_report_.exposed - queuing;
-    last_report_.hidden = {};
-    for (BucketReport& bucket : last_report_.buckets) {
-      if (bucket.time > Seconds::zero()) bucket.time = queuing;
-    }
-  }
+  // What the ranks have agreed on
+  Options options_;
+  Channel channel_;
+  Model model_;
+  Schedule schedule_;
 
-  Lock enter_with_norm(const char* call) {
-    Lock lock = enter(call, Phase::idle);
-    if (!has_result_) throw UsageError(cat(call, " must come after finish and before clear."));
-    return lock;
-  }
+  // This rank's gradients and its step
+  StreamOrder streams_{channel_.device(), channel_.stream()};
+  DeferredCopies deferred_{model_, schedule_.gradients(), channel_.device(), streams_};
+  LocalGradients local_{model_, schedule_.gradients(), channel_, streams_, deferred_};
+  Forecast forecast_{model_.size()};
+  StepState state_{channel_, model_, schedule_.plan(), local_, options_.reduction};
+  ConcurrentWrites writes_{state_, local_, channel_, options_.wait.deadline};
+  ExitNotice notice_;
 
-  /// Runs work on the communication stream, after what is queued on `stream` and before what will
-  /// be.
-  template <class Work>
-  void communicate(const char* what, Stream stream, Work work) {
-    StreamOrder& streams = parts_.intake.streams();
-    parts_.channel.begin({what, parts_.declared.step == 0 ? Activity::no_step : last_report_.step});
-    streams.move_home(stream);
-    streams.move_home(parts_.channel.stream());
-    work();
-    streams.move_home(stream);
-  }
+  // A step's collectives
+  StepProtocol protocol_{channel_, options_.reduction, blank_record()};
+  BucketExchange exchange_{model_, channel_, schedule_, local_, deferred_, state_.declared()};
+  BucketSender sender_{channel_,          schedule_,       local_, exchange_,
+                       state_.declared(), state_.report(), trace()};
+  StepPin pin_{model_, blank_record()};
+  Replanner replanner_{model_, channel_, schedule_, forecast_, trace()};
+  RecordWriter writer_{model_, schedule_, local_, forecast_, replanner_, pin_};
+  UnusedCheck unused_;
+  Finalizer finalizer_{model_, channel_, schedule_, local_};
+  StepRunner runner_{{protocol_, sender_, writer_, unused_, pin_, replanner_, finalizer_},
+                     channel_,
+                     schedule_,
+                     local_,
+                     streams_,
+                     state_.declared(),
+                     state_.report(),
+                     trace()};
+  Launcher launcher_{runner_,   channel_,          schedule_,       local_,
+                     forecast_, state_.declared(), state_.report(), options_.wait};
 
-  std::vector<Transfer> transfers_;
-  int exceptions_ = std::uncaught_exceptions();
+  // The caller's calls
+  Contributions contributions_{state_,    writes_,   model_,     channel_, local_,  deferred_,
+                               forecast_, launcher_, replanner_, pin_,     options_};
+  Results results_{state_, writes_, model_, schedule_, local_, streams_, finalizer_, launcher_};
+  ParameterSync parameters_{state_, model_, channel_, schedule_, streams_, notice_};
+  StepControl control_{state_,    writes_, channel_,    local_,  streams_,
+                       launcher_, pin_,    parameters_, notice_, options_};
+  StepCapture capture_{state_, channel_, schedule_, local_, streams_, finalizer_, protocol_, pin_};
 };
 
 }  // namespace gradsync::detail

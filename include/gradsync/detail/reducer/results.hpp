@@ -1,41 +1,98 @@
 #pragma once
 
-#include <utility>
-#include <vector>
-
-#include "gradsync/detail/comm/step_protocol.hpp"
-#include "gradsync/detail/reducer/finalizer.hpp"
-#include "gradsync/detail/reducer/setup.hpp"
-#include "gradsync/detail/plan/forecast.hpp"
+#include "gradsync/detail/reducer/concurrent_writes.hpp"
+#include "gradsync/detail/reducer/launcher.hpp"
 
 namespace gradsync::detail {
 
-/// What a reducer is made of. `Step` is its face to the caller, and `Protocol` its face to the
-/// peers.
-struct Parts {
-  /// Collective.
-  Parts(std::vector<Parameter> parameters, Options given, Policies& policies)
-      : options(std::move(given)),
-        channel(std::move(policies.backend), options.wait),
-        model(agreed_model(std::move(parameters), options, policies, channel)),
-        schedule(model, channel, std::move(policies.bucketing), std::move(policies.precision.wire)),
-        intake(model, schedule.gradients(), channel),
-        forecast(model.size()),
-        finalizer(model, channel, schedule, intake) {
-    report.unused.reserve(model.size());
-    report.late.reserve(model.size());
+/// The calls that read a step's gradients, measure and clip them, and drop them. `ReducerBase` has
+/// their contracts.
+class Results {
+ public:
+  using Lock = StepState::Lock;
+
+  Results(StepState& state, ConcurrentWrites& writes, const Model& model, const Schedule& schedule,
+          LocalGradients& local, StreamOrder& streams, Finalizer& finalizer,
+          const Launcher& launcher)
+      : state_(state),
+        writes_(writes),
+        model_(model),
+        schedule_(schedule),
+        local_(local),
+        streams_(streams),
+        finalizer_(finalizer),
+        launcher_(launcher) {}
+
+  bool has_gradient(ParamId id) {
+    const Lock lock = state_.enter(id, "has_gradient", Phase::finishing);
+    return state_.phase() == Phase::idle && local_[id].filled();
   }
 
-  Options options;
-  Channel channel;
-  Model model;
-  Schedule schedule;
-  Intake intake;
-  Forecast forecast;
-  Finalizer finalizer;
-  Declaration declared;
-  StepReport report;  ///< Of the step that is going on.
-  int pinned = 0;     ///< Captured steps that are alive.
+  View gradient(ParamId id) {
+    const Lock lock = state_.enter(id, "gradient", Phase::idle);
+    if (local_[id].filled()) return finalizer_.own_part(id);
+    return {nullptr, 0, model_.accumulation()[id], model_.memory()};
+  }
+
+  Owner storage(ParamId id) {
+    const Lock lock = state_.enter(id, "storage", Phase::open);
+    return schedule_.gradients().owner(id);
+  }
+
+  View residual(ParamId id, Stream stream) {
+    const Lock lock = state_.enter(id, "residual", Phase::idle);
+    const auto& residuals = schedule_.residuals();
+    if (!residuals || !residuals->has(id)) return {nullptr, 0, DType::f32, model_.memory()};
+    state_.label("residual");
+    streams_.communicate(stream, [&] { finalizer_.settle_residuals(); });
+    return residuals->view(id);
+  }
+
+  /// Runs `work(finalizer)` on the communication stream, for a call that needs the step's norm.
+  template <class Work>
+  void with_norm(const char* call, Stream stream, Work work) {
+    const Lock lock = state_.enter(call, Phase::idle);
+    if (!finalizer_.has_result()) {
+      throw UsageError(cat(call, " must come after finish and before clear."));
+    }
+    state_.label("the norm");
+    streams_.communicate(stream, [&] { work(finalizer_); });
+  }
+
+  void clear(Stream stream, bool zero_places) {
+    const Lock lock = writes_.enter_after_copies("clear");
+    launcher_.require_no_launch("clear");
+    writes_.require_no_open_slot("clear");
+    if (state_.phase() == Phase::idle) {
+      streams_.hand_to(stream);
+    } else {
+      for (ParamId id = 0; id < model_.size(); ++id) local_.order_stream(id, stream);
+    }
+    local_.clear(0, model_.size(), stream, zero_places);
+    finalizer_.forget_result();
+    state_.set_spoiled(false);
+  }
+
+  void clear(ParamId id, Stream stream) {
+    Lock lock = state_.enter(id, "clear", Phase::open);
+    writes_.await_writer(lock, id);
+    if (local_[id].launched() && !model_[id].frozen) {
+      state_.misuse(id, "cannot be cleared: its bucket has left.");
+    }
+    local_.order_stream(id, stream, state_.phase() == Phase::idle);
+    local_.clear(id, id + 1, stream, true);
+    finalizer_.forget_result();
+  }
+
+ private:
+  StepState& state_;
+  ConcurrentWrites& writes_;
+  const Model& model_;
+  const Schedule& schedule_;
+  LocalGradients& local_;
+  StreamOrder& streams_;
+  Finalizer& finalizer_;
+  const Launcher& launcher_;
 };
 
 }  // namespace gradsync::detail

@@ -10,17 +10,18 @@
 #include <vector>
 
 #include "gradsync/bucketing/any.hpp"
-#include "gradsync/detail/reducer/storage.hpp"
 #include "gradsync/detail/plan/flat_layout.hpp"
 #include "gradsync/detail/plan/plan_check.hpp"
+#include "gradsync/detail/reducer/storage.hpp"
 #include "gradsync/precision/any.hpp"
 
 namespace gradsync::detail {
 
-/// The agreed plan and the memory under it. It changes only at the end of a step, on every rank.
+/// The bucket plan that the ranks have agreed on, each bucket's layout, and the memory for its
+/// gradients, residuals and scratch. It changes only at the end of a step, on every rank.
 class Schedule {
  public:
-  /// A bucket is left out once no rank has used any of it for this many steps.
+  /// A bucket goes dormant, and is left out, once no rank has used any of it for this many steps.
   static constexpr std::uint64_t steps_until_dormant = 8;
 
   struct Entry {
@@ -44,7 +45,7 @@ class Schedule {
     }
     for (ParamId id = model.size(); id-- > 0;) order_.push_back(id);
     replan(false);
-    channel.name_buckets([this](std::size_t b) {
+    ChannelControl::name_buckets(channel, [this](std::size_t b) {
       std::vector<std::string> names;
       if (b >= plan_.size()) return names;  // a GPU can fail in a bucket of an earlier plan
       for (const Piece& piece : plan_[b]) names.push_back(model_[piece.id].name);
@@ -86,6 +87,18 @@ class Schedule {
     if (channel_.rank() == 0) words.assign(mine.begin(), mine.end());
     channel_.combine_bits(words);
     order_.assign(words.begin(), words.end());
+  }
+
+  /// What past steps have taught it, for another reducer to go on from.
+  struct History {
+    std::vector<ParamId> order;
+    std::vector<std::uint64_t> steps_unused;
+  };
+  [[nodiscard]] History history() const { return {order_, steps_unused_}; }
+  /// `replan` must follow.
+  void resume(History history) {
+    order_ = std::move(history.order);
+    steps_unused_ = std::move(history.steps_unused);
   }
 
   /// Takes the parameters that any rank used in a step that was reduced.

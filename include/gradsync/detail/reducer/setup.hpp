@@ -1,12 +1,14 @@
 #pragma once
 
+// The checks when a reducer is built: of its parameters and policies, and that all ranks agree.
+
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "gradsync/core/options.hpp"
+#include "gradsync/detail/comm/step_protocol.hpp"
 #include "gradsync/detail/reducer/composition.hpp"
-#include "gradsync/detail/reducer/parameter_sync.hpp"
 #include "gradsync/version.hpp"
 
 namespace gradsync::detail {
@@ -29,11 +31,8 @@ inline void check_pairs(const Policies& policies, const Channel& channel) {
 }
 
 inline std::vector<std::string> shared_settings(const Options& options, const Policies& policies) {
-  const char* reduction = options.reduction == Reduction::sum    ? "sum"
-                          : options.reduction == Reduction::mean ? "mean"
-                                                                 : "weighted_mean";
   return {cat("gradsync version ", GRADSYNC_VERSION),
-          cat("the reduction ", reduction),
+          cat("the reduction ", name_of_reduction(options.reduction)),
           cat("broadcast_parameters ", options.broadcast_parameters ? "on" : "off"),
           cat("check_replicas_every ", options.check_replicas_every),
           cat("the wire ", quote(policies.precision.wire.traits().name)),
@@ -75,8 +74,8 @@ inline Model agreed_model(std::vector<Parameter> parameters, const Options& opti
       model.add_shards(policies.bucketing.shards_of(id, model[id], channel.size()), channel.size());
     }
     verdicts = sample_verdicts(model, policies.unused);
-    if (options.broadcast_parameters) require_values(model, "broadcast_parameters");
-    if (options.check_replicas_every > 0) require_values(model, "check_replicas_every");
+    if (options.broadcast_parameters) model.require_values("broadcast_parameters");
+    if (options.check_replicas_every > 0) model.require_values("check_replicas_every");
   });
   require_same(channel, manifest_of(shared_settings(options, policies)));
   require_same(channel, manifest_of(model));

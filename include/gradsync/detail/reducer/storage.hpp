@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "gradsync/detail/comm/agreement.hpp"
-#include "gradsync/detail/util/bits.hpp"
 #include "gradsync/detail/plan/model.hpp"
+#include "gradsync/detail/util/bits.hpp"
 
 namespace gradsync::detail {
 
@@ -22,7 +22,7 @@ class Storage {
   };
 
   Storage(const Model& model, Channel& channel, Use use)
-      : model_(model), channel_(channel), use_(use), data_(model.size()), places_(model.size()) {
+      : model_(model), channel_(channel), use_(use), data_(model.size()), arrays_(model.size()) {
     if (use == Use::gradients) adopt_callers_memory();
   }
 
@@ -33,7 +33,7 @@ class Storage {
   [[nodiscard]] View view(const Piece& piece) const noexcept {
     return view(piece.id).slice(piece.offset, piece.count);
   }
-  [[nodiscard]] Owner owner(ParamId id) const noexcept { return places_[id].block; }
+  [[nodiscard]] Owner owner(ParamId id) const noexcept { return arrays_[id].block; }
 
   /// Collective: gives the plan's parameters that have no array a zeroed one, in one new block and
   /// in the plan's order. With `compact`, all move there, and the others' arrays are freed.
@@ -52,7 +52,7 @@ class Storage {
     std::vector<Transfer> moves;
     std::vector<Owner> old_blocks;
     const auto leave = [&](ParamId id) {
-      Buffer old = std::exchange(places_[id], {}).block;
+      Buffer old = std::exchange(arrays_[id], {}).block;
       if (old && (old_blocks.empty() || old_blocks.back() != old)) old_blocks.emplace_back(old);
       data_[id] = nullptr;
     };
@@ -61,7 +61,7 @@ class Storage {
       const View old = view(id);
       leave(id);
       data_[id] = next;
-      places_[id] = {block, next_order_++, id != ids.back()};
+      arrays_[id] = {block, next_order_++, id != ids.back()};
       if (old.data != nullptr) moves.push_back({view(id), old});
       next += padded_bytes(id);
     }
@@ -74,10 +74,10 @@ class Storage {
 
   /// A bucket's memory in as few views as possible, of the same sizes on every rank.
   [[nodiscard]] std::vector<View> runs(const Bucket& pieces) const {
-    const auto place = [&](std::size_t i) { return places_[pieces[i].id].order; };
+    const auto position = [&](std::size_t i) { return arrays_[pieces[i].id].order; };
     const std::vector<std::size_t> order =
         sorted_indices(pieces.size(), [&](std::size_t a, std::size_t b) {
-          return place(a) != place(b) ? place(a) < place(b) : a < b;
+          return position(a) != position(b) ? position(a) < position(b) : a < b;
         });
     std::vector<View> result;
     for (std::size_t i = 0; i < order.size(); ++i) {
@@ -93,7 +93,7 @@ class Storage {
   }
 
  private:
-  struct Place {
+  struct Array {
     Buffer block;
     std::size_t order = 0;    ///< Its position among all arrays.
     bool joins_next = false;  ///< Only our own padding lies between it and the next in `order`.
@@ -114,8 +114,8 @@ class Storage {
 
   [[nodiscard]] bool follows(const Piece& a, const Piece& b) const noexcept {
     if (a.id == b.id) return a.offset + a.count == b.offset;
-    return a.offset + a.count == model_.count(a.id) && b.offset == 0 && places_[a.id].joins_next &&
-           places_[a.id].order + 1 == places_[b.id].order;
+    return a.offset + a.count == model_.count(a.id) && b.offset == 0 && arrays_[a.id].joins_next &&
+           arrays_[a.id].order + 1 == arrays_[b.id].order;
   }
 
   Buffer zeroed_block(std::size_t bytes) {
@@ -142,7 +142,8 @@ class Storage {
     sort_indices(sorted,
                  [&](ParamId a, ParamId b) { return address(data_[a]) < address(data_[b]); });
     const ParamId none = model_.size();
-    std::vector<std::uint64_t> next(2 * model_.size());  // each value with its complement
+    std::vector<std::uint64_t> words(ComparedValues::words_for(model_.size()));
+    const ComparedValues next(words);  // the array that begins where each ends
     together(channel_, [&] {
       for (std::size_t i = 0; i < sorted.size(); ++i) {
         const ParamId id = sorted[i];
@@ -157,22 +158,21 @@ class Storage {
           refuse<UsageError>(model_[id],
                              "has gradient memory that is not aligned to its elements.");
         }
-        next[2 * id] = after == end ? sorted[i + 1] : none;
-        next[(2 * id) + 1] = ~next[2 * id];
+        next.put(id, after == end ? sorted[i + 1] : none);
       }
     });
-    channel_.combine_bits(next);
+    channel_.combine_bits(words);
 
     std::vector<bool> has_previous(model_.size());
     for (const ParamId id : ids) {
-      places_[id].joins_next = next[2 * id] != none && (next[2 * id] & next[(2 * id) + 1]) == 0;
-      if (places_[id].joins_next) has_previous[next[2 * id]] = true;
+      arrays_[id].joins_next = !next.differ(id) && next.get(id) != none;
+      if (arrays_[id].joins_next) has_previous[next.get(id).value_or(none)] = true;
     }
     for (const ParamId first : ids) {
       if (has_previous[first]) continue;
-      for (ParamId id = first;; id = next[2 * id]) {
-        places_[id].order = next_order_++;
-        if (!places_[id].joins_next) break;
+      for (ParamId id = first;; id = next.get(id).value_or(none)) {
+        arrays_[id].order = next_order_++;
+        if (!arrays_[id].joins_next) break;
       }
     }
   }
@@ -181,7 +181,7 @@ class Storage {
   Channel& channel_;
   Use use_;
   std::vector<void*> data_;
-  std::vector<Place> places_;
+  std::vector<Array> arrays_;
   std::size_t next_order_ = 0;
 };
 

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "gradsync/core/device.hpp"
-#include "gradsync/detail/sparse/row_log.hpp"
 #include "gradsync/detail/sparse/row_index.hpp"
+#include "gradsync/detail/sparse/row_log.hpp"
 
 namespace gradsync::detail {
 

@@ -37,7 +37,8 @@ class PairwiseRowLog final : public RowLog {
     for (const Entry& entry : entries_) set.put(words, entry.row);
   }
 
-  void spread(View matrix, std::span<const std::int64_t> rows, double scale, Stream stream) override {
+  void spread(View matrix, std::span<const std::int64_t> rows, double scale,
+              Stream stream) override {
     transfers_.clear();
     std::size_t next = 0;
     const auto zero_up_to = [&](std::size_t end) {

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "gradsync/core/options.hpp"
-#include "gradsync/core/report.hpp"
-#include "gradsync/detail/comm/companion.hpp"
+#include "gradsync/detail/comm/step_protocol.hpp"
+#include "gradsync/detail/comm/stream_order.hpp"
+#include "gradsync/detail/plan/gradient_check.hpp"
 #include "gradsync/detail/sparse/keyed_row_log.hpp"
 #include "gradsync/detail/sparse/pairwise_row_log.hpp"
 #include "gradsync/detail/sparse/row_set.hpp"
@@ -19,9 +20,9 @@
 
 namespace gradsync::detail {
 
-/// The body of `SparseReducer`, which has the contracts. A step ends with two exchanges on the
-/// control channel, the record and then the row ids, and one all-reduce for each dtype.
-class SparseStep : public Companion {
+/// The steps of a `SparseReducer`, which has the contracts. A step ends with the step record, an
+/// exchange of the row ids, and one all-reduce for each dtype.
+class SparseStep {
  public:
   struct Table {
     std::unique_ptr<RowLog> log;
@@ -34,18 +35,21 @@ class SparseStep : public Companion {
 
   SparseStep(std::vector<Parameter> tables, backend::Any backend, Reduction reduction,
              bool main_grad, WaitOptions wait)
-      : Companion(std::move(backend), std::move(wait)), reduction_(reduction) {
+      : channel_(std::move(backend), std::move(wait)),
+        streams_(channel_.device(), channel_.stream()),
+        reduction_(reduction),
+        // The record's extra words have each rank's number of rows in each table.
+        protocol_(channel_, reduction, {tables.size(), ranks(), tables.size() * ranks()}) {
     together(channel_, [&] { take(std::move(tables), main_grad); });
-    const char* name = reduction == Reduction::sum    ? "sum"
-                       : reduction == Reduction::mean ? "mean"
-                                                      : "weighted_mean";
     require_same(channel_, manifest_of({cat("a SparseReducer of gradsync ", GRADSYNC_VERSION),
-                                        cat("the reduction ", name)}));
+                                        cat("the reduction ", name_of_reduction(reduction))}));
     require_same(channel_, manifest_of(model_));
   }
   ~SparseStep() {
     if (open_) channel_.leave("its SparseReducer was destroyed in mid-step");
-    tell_peers_if_unwinding("an exception destroyed its SparseReducer");
+    if (std::uncaught_exceptions() > exceptions_) {
+      channel_.leave("an exception destroyed its SparseReducer");
+    }
   }
 
   void add(ParamId id, std::span<const std::int64_t> rows, ConstView values, Stream stream) {
@@ -57,53 +61,51 @@ class SparseStep : public Companion {
 
   void set_weight(double weight) {
     channel_.throw_if_failed();
-    if (!(weight >= 0 && weight <= 1e300)) {
-      throw UsageError(cat("a weight must be finite and not negative, and ", weight, " is not."));
-    }
-    if (reduction_ != Reduction::weighted_mean && weight != 0 && weight != 1) {
-      throw UsageError(
-          cat("a weight of ", weight, " needs Reduction::weighted_mean in the options."));
-    }
-    weight_ = weight;
+    declared_.set_weight(weight, reduction_);
   }
 
   void clear(Stream stream) {
     channel_.throw_if_failed();
-    streams_.move_home(stream);
+    streams_.hand_to(stream);
     for (Table& table : tables_) {
       table.log->clear();
       table.touched = table.reduced = false;
     }
   }
 
-  const StepReport& finish(Stream stream, bool abandon) {
+  const StepReport& finish(Stream stream, Ending ending) {
     channel_.throw_if_failed();
-    const auto began = Clock::now();
-    if (!abandon) open(stream);
-    if (abandon || weight_ == 0) clear(stream);
-    channel_.begin({"the sparse gradients", step_});
+    declared_.finish_began = Clock::now();
+    declared_.ending = ending;
+    if (ending == Ending::normal) open(stream);
+    if (!declared_.contributes()) clear(stream);
+    Scales scales;
     std::size_t bytes = 0;
-    or_fail([&] {
-      streams_.move_home(stream);
-      streams_.move_home(channel_.stream());
-      combine_records(abandon);
+    channel_.fail_if_throws([&] {
+      streams_.hand_to(stream);
+      streams_.hand_to(channel_.stream());
+      scales = protocol_.agree_on_scales(declared_);
+      channel_.label({"the sparse gradients", declared_.step});
+      decide_outcome();
       if (report_.outcome == Outcome::reduced) bytes = agree_on_rows();
     });
     make_room(bytes);
-    or_fail([&] {
-      if (report_.outcome == Outcome::reduced) reduce();
-      streams_.move_home(stream);
+    channel_.fail_if_throws([&] {
+      if (report_.outcome == Outcome::reduced) reduce(scales);
+      streams_.hand_to(stream);
     });
     for (Table& table : tables_) {
       table.log->clear();
       table.touched = false;
     }
-    report_.step = step_++;
-    report_.exposed = Clock::now() - began;
-    weight_ = 1;
+    report_.exposed = Clock::now() - declared_.finish_began;
+    declared_.next_step();
     open_ = false;
     return report_;
   }
+
+  [[nodiscard]] const Channel& channel() const noexcept { return channel_; }
+  [[nodiscard]] int last_rank_with_data() const noexcept { return protocol_.last_rank_with_data(); }
 
   [[nodiscard]] const Table& table(ParamId id, const char* call) const {
     channel_.throw_if_failed();
@@ -151,10 +153,7 @@ class SparseStep : public Companion {
 
   template <class... Words>
   [[noreturn, gnu::cold]] void misuse(ParamId id, const Words&... words) const {
-    const std::string& name = model_[id].name;
-    throw UsageError(
-        cat("step ", step_, " on rank ", channel_.rank(), ": ", quote(name), " ", words...),
-        {step_, {channel_.rank()}, {name}});
+    throw_misuse(declared_.step, channel_.rank(), model_[id], {words...});
   }
 
   void check_contribution(ParamId id, std::span<const std::int64_t> rows, ConstView values) const {
@@ -168,19 +167,16 @@ class SparseStep : public Companion {
       misuse(id, "has rows of ", width, " elements, but was given ", values.count, " values for ",
              rows.size(), " rows.");
     }
-    if (values.count > 0 && values.dtype != model_.dtype(id) &&
-        values.dtype != model_.accumulation()[id]) {
-      misuse(id, "is ", name_of(model_.dtype(id)), ", but its gradient is ", name_of(values.dtype),
-             ".");
+    if (values.count == 0) return;
+    if (const std::string fault = fault_of_values(model_, id, values); !fault.empty()) {
+      misuse(id, fault);
     }
-    const std::string obstacle = obstacle_to_using(values, model_.memory());
-    if (!obstacle.empty()) misuse(id, "was given a gradient at ", obstacle, ".");
   }
 
   // A gradient that was not cleared becomes a contribution. That is right for a mean, since all
   // ranks hold the same one.
   void open(Stream stream) {
-    streams_.move_home(stream);
+    streams_.hand_to(stream);
     for (ParamId id = 0; !open_ && id < tables_.size(); ++id) {
       Table& table = tables_[id];
       if (!table.reduced) continue;
@@ -195,39 +191,20 @@ class SparseStep : public Companion {
     open_ = true;
   }
 
-  // Each part of the record has a word for each rank: its weight, whether it abandons, and its
-  // number of rows in each table. A bit for each table that was touched follows.
-  [[nodiscard]] std::span<std::uint64_t> part(std::size_t index) noexcept {
-    return std::span(record_).subspan(index * ranks(), ranks());
-  }
-  [[nodiscard]] std::span<std::uint64_t> counts(ParamId id) noexcept { return part(2 + id); }
-  [[nodiscard]] Bits used() noexcept {
-    return Bits(std::span(record_).subspan((2 + tables_.size()) * ranks()));
+  [[nodiscard]] std::span<std::uint64_t> row_counts(StepRecord& record, ParamId id) const noexcept {
+    return record.extra().subspan(id * ranks(), ranks());
   }
 
-  void combine_records(bool abandon) {
-    const auto rank = static_cast<std::size_t>(channel_.rank());
-    record_.assign(((2 + tables_.size()) * ranks()) + Bits::words_for(tables_.size()), 0);
-    part(0)[rank] = same_bits<std::uint64_t>(weight_);
-    part(1)[rank] = abandon ? 1 : 0;
+  void decide_outcome() {
+    StepRecord& mine = protocol_.begin_record(declared_);
     for (ParamId id = 0; id < tables_.size(); ++id) {
-      counts(id)[rank] = tables_[id].log->count_rows(channel_.stream());
-      used().set(id, tables_[id].touched);
+      row_counts(mine, id)[static_cast<std::size_t>(channel_.rank())] =
+          tables_[id].log->count_rows(channel_.stream());
+      mine[StepRecord::used].set(id, tables_[id].touched);
     }
-    channel_.combine_bits(record_);
-
-    report_.total_weight = largest_weight_ = 0;
+    protocol_.decide(declared_, report_);
     report_.bytes_sent = 0;
     report_.unused.clear();
-    report_.abandoned_by.clear();
-    for (std::size_t r = 0; r < ranks(); ++r) {
-      report_.total_weight += same_bits<double>(part(0)[r]);
-      largest_weight_ = std::max(largest_weight_, same_bits<double>(part(0)[r]));
-      if (part(1)[r] != 0) report_.abandoned_by.push_back(static_cast<int>(r));
-    }
-    report_.outcome = !report_.abandoned_by.empty() ? Outcome::abandoned
-                      : report_.total_weight == 0   ? Outcome::no_weight
-                                                    : Outcome::reduced;
   }
 
   /// Calls `visit(id, set, its words)` for each table.
@@ -235,7 +212,7 @@ class SparseStep : public Companion {
   void for_each_row_set(Visit visit) {
     std::size_t first = 0;
     for (ParamId id = 0; id < tables_.size(); ++id) {
-      RowSet set(height(id), counts(id), channel_.rank());
+      RowSet set(height(id), row_counts(protocol_.combined(), id), channel_.rank());
       if (words_.size() < first + set.words()) words_.resize(first + set.words());
       visit(id, set, std::span(words_).subspan(first, set.words()));
       first += set.words();
@@ -274,16 +251,15 @@ class SparseStep : public Companion {
     capacity_ = capacity;
   }
 
-  void reduce() {
-    // No factor is above 1, so no weight can overflow 16 bits.
-    const double common = reduction_ == Reduction::sum ? 1 : largest_weight_ / report_.total_weight;
+  void reduce(Scales scales) {
+    const std::size_t sent_before = channel_.total_bytes_sent();
     auto* next = static_cast<std::byte*>(matrices_.get());
     for (ParamId id = 0; id < tables_.size(); ++id) {
       Table& table = tables_[id];
       table.values = {next, table.rows.size() * table.width, model_.accumulation()[id],
                       model_.memory()};
-      table.log->spread(table.values, table.rows, weight_ / largest_weight_, channel_.stream());
-      table.reduced = used()[id];
+      table.log->spread(table.values, table.rows, scales.local, channel_.stream());
+      table.reduced = protocol_.combined()[StepRecord::used][id];
       if (!table.reduced) report_.unused.push_back(id);
       next += matrix_bytes(id);
     }
@@ -292,23 +268,24 @@ class SparseStep : public Companion {
       for (const Table& table : tables_) {
         if (table.values.dtype == dtype && table.values.count > 0) views_.push_back(table.values);
       }
-      if (!views_.empty()) channel_.all_reduce(views_, common);
+      if (!views_.empty()) channel_.all_reduce(views_, scales.common * protocol_.correction());
     }
-    report_.bytes_sent += channel_.take_bytes();
+    report_.bytes_sent += channel_.total_bytes_sent() - sent_before;
   }
 
+  Channel channel_;
+  StreamOrder streams_;
   Reduction reduction_;
+  StepProtocol protocol_;
+  Declaration declared_;
   Model model_;
   std::vector<Table> tables_;
   std::unique_ptr<RowSums> sums_;  ///< After `tables_`, whose logs need it destroyed first.
   Buffer matrices_;
   std::size_t capacity_ = 0;
-  std::uint64_t step_ = 0;
   bool open_ = false;
-  double weight_ = 1;
-  double largest_weight_ = 0;
+  int exceptions_ = std::uncaught_exceptions();
   StepReport report_;
-  std::vector<std::uint64_t> record_;
   std::vector<std::uint64_t> words_;
   std::vector<View> views_;
 };

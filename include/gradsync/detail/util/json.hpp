@@ -4,24 +4,9 @@
 #include <string>
 #include <string_view>
 
-namespace gradsync::detail {
+#include "gradsync/detail/util/text.hpp"
 
-/// The length of the well-formed UTF-8 sequence of two or more bytes that `text` begins with, or 0.
-inline std::size_t utf8_length(std::string_view text) noexcept {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0xc2 || lead > 0xf4) return 0;
-  const std::size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
-  if (text.size() < length) return 0;
-  char32_t code = lead & (0x7fU >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xc0U) != 0x80U) return 0;
-    code = (code << 6U) | (next & 0x3fU);
-  }
-  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return overlong || surrogate || code > 0x10ffff ? 0 : length;
-}
+namespace gradsync::detail {
 
 /// Any bytes as a JSON string. What is not UTF-8 becomes U+FFFD.
 inline std::string json_string(std::string_view text) {

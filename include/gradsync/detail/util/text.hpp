@@ -13,7 +13,7 @@
 namespace gradsync::detail {
 
 /// One word of a message: borrowed text or a number. It has no destructor, which keeps the many
-/// places that build a message quick to compile.
+/// calls that build a message quick to compile.
 class MessageWord {
  public:
   MessageWord(const char* text) noexcept : text_(text) {}
@@ -60,19 +60,44 @@ template <class... Words>
   return join_words({words...});
 }
 
-/// A user's name in quotes, with control characters spelled out so that it cannot forge a log line.
-[[gnu::cold]] inline std::string quote(std::string_view name) {
-  constexpr std::string_view hex = "0123456789abcdef";
-  std::string text = "'";
-  for (const char letter : name) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (code < 0x20 || code == 0x7f) {
-      text += {'\\', 'x', hex[code >> 4U], hex[code & 15U]};
-    } else {
-      text += letter;
-    }
+/// The length of the well-formed UTF-8 sequence of two or more bytes that `text` begins with, or 0.
+inline std::size_t utf8_length(std::string_view text) noexcept {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0xc2 || lead > 0xf4) return 0;
+  const std::size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
+  if (text.size() < length) return 0;
+  char32_t code = lead & (0x7fU >> length);
+  for (std::size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<unsigned char>(text[i]);
+    if ((next & 0xc0U) != 0x80U) return 0;
+    code = (code << 6U) | (next & 0x3fU);
   }
-  return text + "'";
+  const bool overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
+  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
+  return overlong || surrogate || code > 0x10ffff ? 0 : length;
+}
+
+/// Valid UTF-8: any other byte of `text` is spelled out as `\xNN`. With `one_line`, so are control
+/// characters.
+[[gnu::cold]] inline std::string valid_text(std::string_view text, bool one_line = false) {
+  constexpr std::string_view hex = "0123456789abcdef";
+  std::string valid;
+  while (!text.empty()) {
+    const auto code = static_cast<unsigned char>(text[0]);
+    const std::size_t length = code < 0x80 ? 1 : utf8_length(text);
+    if (length == 0 || (one_line && (code < 0x20 || code == 0x7f))) {
+      valid += {'\\', 'x', hex[code >> 4U], hex[code & 15U]};
+    } else {
+      valid += text.substr(0, length);
+    }
+    text.remove_prefix(length == 0 ? 1 : length);
+  }
+  return valid;
+}
+
+/// A user's name in quotes, on one line, so that it cannot forge a log entry.
+[[gnu::cold]] inline std::string quote(std::string_view name) {
+  return cat("'", valid_text(name, true), "'");
 }
 
 /// "a, b, c and 7 more", from the text of each of `count` items.

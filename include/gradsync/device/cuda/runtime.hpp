@@ -10,8 +10,8 @@
 #include <type_traits>
 
 #include "gradsync/core/errors.hpp"
-#include "gradsync/detail/util/text.hpp"
 #include "gradsync/core/view.hpp"
+#include "gradsync/detail/util/text.hpp"
 
 namespace gradsync {
 

@@ -1,94 +1,27 @@
 #pragma once
 
 #include <cstddef>
-#include <cstring>
-#include <new>
-#include <span>
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 #include "gradsync/core/device.hpp"
-#include "gradsync/device/host/loops.hpp"
+#include "gradsync/device/host/sum_operands.hpp"
 
 namespace gradsync {
-namespace detail {
-
-/// Host memory and loops. It has no state, so all threads share one.
-class HostDevice final : public Device {
- public:
-  using Device::transfer;
-
-  [[nodiscard]] Memory memory() const noexcept override { return Memory::host; }
-
-  Buffer allocate(std::size_t bytes) override {
-    constexpr std::size_t huge_page = std::size_t{1} << 21U;
-    const bool large = bytes >= 4 * huge_page;
-    const auto alignment = std::align_val_t{large ? huge_page : 64};
-    void* data = ::operator new(bytes, alignment, std::nothrow);
-    if (data == nullptr) throw ResourceError(cat("could not allocate ", bytes, " bytes."));
-#ifdef __linux__
-    if (large) (void)madvise(data, bytes - (bytes % huge_page), MADV_HUGEPAGE);
-#endif
-    return {data, [alignment](void* block) { ::operator delete(block, alignment); }};
-  }
-
-  void transfer(std::span<const Transfer> transfers, Stream /*stream*/, Gate gate) override {
-    double factor = 1;
-    if (!gate_is_open(gate, factor)) return;
-    for (const Transfer& one : transfers) run_transfer(one, factor);
-  }
-
-  void sum_rows(View to, ConstView rows, double scale, Stream /*stream*/) override {
-    if (to.count == 0) return;
-    sum_into({{&to.data, 1}, &rows.data, rows.count / to.count, to.bytes()}, to.count, to.dtype,
-             scale);
-  }
-
-  void measure(std::span<const View> views, double scale, double* squared_norm,
-               Stream /*stream*/) override {
-    double total = 0;
-    for (const View& view : views) total += scale_and_square(view, scale);
-    *squared_norm = total;
-  }
-
-  void quantize(View blocks, View values, Stream /*stream*/) override {
-    run_vectorized<QuantizeLoop>(static_cast<QuantizedBlock*>(blocks.data),
-                                 static_cast<float*>(values.data),
-                                 values.count / QuantizedBlock::size);
-  }
-
-  void dequantize(View values, ConstView blocks, Stream /*stream*/) override {
-    const std::size_t count = values.count / QuantizedBlock::size;
-    if (count == 0) return;
-    run_vectorized<DequantizeLoop>(static_cast<float*>(values.data),
-                                   static_cast<const QuantizedBlock*>(blocks.data), count,
-                                   blocks.bytes() / sizeof(QuantizedBlock) / count);
-  }
-
-  void order(Stream /*first*/, Stream /*then*/) override {}
-
-  void hold(std::span<Owner> owners, Stream /*stream*/) override {
-    for (Owner& owner : owners) owner.reset();
-  }
-
-  void read(void* host, ConstView from, Stream /*stream*/) override {
-    if (from.count > 0) std::memcpy(host, from.data, from.bytes());
-  }
-
-  void write(View to, const void* host, Stream /*stream*/) override {
-    if (to.count > 0) std::memcpy(to.data, host, to.bytes());
-  }
-};
-
-}  // namespace detail
 
 /// The device that a host backend returns from `device()`.
-inline Device& host_device() {
-  // Never destroyed, since a reducer in a static object may outlive it.
-  static Device* const device = new detail::HostDevice();
-  return *device;
-}
+Device& host_device();
 
+namespace detail {
+
+/// Runs one transfer, with its scale multiplied by `factor`.
+void run_transfer(const Transfer& transfer, double factor = 1);
+
+/// Each target becomes `scale * (source 0 + source 1 + ...)`, added in that order and rounded once.
+/// Every host backend sums with this, so that their results are equal bit for bit.
+void sum_into(const SumOperands& operands, std::size_t count, DType dtype, double scale);
+
+}  // namespace detail
 }  // namespace gradsync
+
+#ifndef GRADSYNC_COMPILED
+#include "gradsync/device/host/device-inl.hpp"
+#endif

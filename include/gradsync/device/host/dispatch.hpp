@@ -8,12 +8,9 @@
 #include <cstdlib>
 #include <string_view>
 
-// Without optimisation nothing is vectorised, so the extra versions would only cost compile time.
-#if defined(__x86_64__) && defined(__OPTIMIZE__)
-#define GRADSYNC_X86_VERSIONS
-#endif
-
-#if defined(__GNUC__) && !defined(__clang__) && defined(__OPTIMIZE__)
+// Nothing here may depend on the optimisation level: a program can mix files built at -O0 and -O2,
+// and all must see the same definitions.
+#if defined(__GNUC__) && !defined(__clang__)
 #define GRADSYNC_LOOP __attribute__((noinline, optimize("tree-vectorize", "fp-contract=off")))
 #else
 #define GRADSYNC_LOOP __attribute__((noinline))
@@ -49,7 +46,7 @@ GRADSYNC_LOOP auto run_portable(Args... args) {
   return Loop::run(args...);
 }
 
-#ifdef GRADSYNC_X86_VERSIONS
+#ifdef __x86_64__
 template <class Loop, class... Args>
 __attribute__((target("avx2"))) GRADSYNC_LOOP auto run_avx2(Args... args) {
   return Loop::run(args...);
@@ -64,7 +61,7 @@ __attribute__((target("avx512f,avx512bw,avx512vl"))) GRADSYNC_LOOP auto run_avx5
 /// Runs `Loop::run(args...)`, which must be always-inline, as compiled for this processor.
 template <class Loop, class... Args>
 auto run_vectorized(Args... args) {
-#ifdef GRADSYNC_X86_VERSIONS
+#ifdef __x86_64__
   if (best_isa() == Isa::avx512) return run_avx512<Loop>(args...);
   if (best_isa() == Isa::avx2) return run_avx2<Loop>(args...);
 #endif

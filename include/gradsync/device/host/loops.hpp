@@ -13,6 +13,7 @@
 #include "gradsync/device/element.hpp"
 #include "gradsync/device/host/copy.hpp"
 #include "gradsync/device/host/dispatch.hpp"
+#include "gradsync/device/host/sum_operands.hpp"
 
 namespace gradsync::detail {
 
@@ -111,36 +112,6 @@ void transfer_as(const Transfer& transfer, double factor) {
   std::memcpy(tail, to.data(), rest * sizeof(To));
 }
 
-/// Runs one transfer, with its scale multiplied by `factor`.
-inline void run_transfer(const Transfer& transfer, double factor = 1) {
-  const auto& [to, from, scale, add] = transfer;
-  if (to.count == 0) return;
-  if (from.data == nullptr) {
-    if (!add) std::memset(to.data, 0, to.bytes());
-  } else if (!add && to.dtype == from.dtype && scale * factor == 1) {
-    if (to.data != from.data) copy_bytes(to.data, from.data, to.bytes());
-  } else {
-    visit_floating(to.dtype, [&]<class To>(To) {
-      visit_floating(transfer.from.dtype, [&]<class From>(From) {
-        transfer.add ? transfer_as<To, From, true>(transfer, factor)
-                     : transfer_as<To, From, false>(transfer, factor);
-      });
-    });
-  }
-}
-
-/// The operands of a sum: arrays of `count` elements, either listed or `stride` bytes apart.
-struct SumOperands {
-  std::span<void* const> targets;
-  const void* const* sources = nullptr;
-  std::size_t source_count = 0;
-  std::size_t stride = 0;  ///< If not 0, source `k` is that many bytes times `k` past the first.
-
-  [[nodiscard]] GRADSYNC_HOST_INLINE const void* source(std::size_t k) const noexcept {
-    return stride == 0 ? sources[k] : static_cast<const std::byte*>(sources[0]) + (k * stride);
-  }
-};
-
 template <class T>
 struct SumLoop {
   GRADSYNC_HOST_INLINE static void run(SumOperands operands, std::size_t count, Wide<T> scale) {
@@ -176,14 +147,6 @@ struct SumLoop {
   }
 };
 
-/// Each target becomes `scale * (source 0 + source 1 + ...)`, added in that order and rounded once.
-/// Every host backend sums with this, so that their results are equal bit for bit.
-inline void sum_into(const SumOperands& operands, std::size_t count, DType dtype, double scale) {
-  visit_floating(dtype, [&]<class T>(T) {
-    run_vectorized<SumLoop<T>>(operands, count, static_cast<Wide<T>>(scale));
-  });
-}
-
 template <class T>
 struct SquareLoop {
   GRADSYNC_HOST_INLINE static double run(const void* data, std::size_t count) {
@@ -199,21 +162,6 @@ struct SquareLoop {
     return total;
   }
 };
-
-/// Scales a view in place and returns its sum of squares, a cache-sized part at a time, so that
-/// memory is crossed once.
-inline double scale_and_square(View view, double scale) {
-  constexpr std::size_t part_length = 4096;
-  double total = 0;
-  for (std::size_t first = 0; first < view.count; first += part_length) {
-    const View part = view.slice(first, std::min(part_length, view.count - first));
-    run_transfer({part, part, scale});
-    total += visit_floating(view.dtype, [&]<class T>(T) {
-      return run_vectorized<SquareLoop<T>>(static_cast<const void*>(part.data), part.count);
-    });
-  }
-  return total;
-}
 
 struct QuantizeLoop {
   GRADSYNC_HOST_INLINE static void run(QuantizedBlock* blocks, float* values, std::size_t count) {

@@ -7,8 +7,8 @@
 #include <string>
 #include <utility>
 
-#include "gradsync/detail/util/text.hpp"
 #include "gradsync/detail/util/hash.hpp"
+#include "gradsync/detail/util/text.hpp"
 #include "gradsync/testing/report.hpp"
 
 namespace gradsync::detail {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "gradsync/backend/any.hpp"
-#include "gradsync/device/host/device.hpp"
 #include "gradsync/detail/util/hash.hpp"
+#include "gradsync/device/host/device.hpp"
 
 namespace gradsync::detail {
 

@@ -15,10 +15,10 @@
 #include <vector>
 
 #include "gradsync/adapters/torch/detail/graph_capture.hpp"
-#include "gradsync/adapters/torch/detail/training_loop.hpp"
 #include "gradsync/adapters/torch/detail/overlap.hpp"
 #include "gradsync/adapters/torch/detail/parameter_table.hpp"
 #include "gradsync/adapters/torch/detail/sparse_tables.hpp"
+#include "gradsync/adapters/torch/detail/training_loop.hpp"
 
 namespace gradsync::detail::autograd {
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "gradsync/core/plan.hpp"
 #include "gradsync/channel.hpp"
+#include "gradsync/core/plan.hpp"
 
 namespace gradsync::detail::autograd {
 

@@ -18,8 +18,8 @@
 
 #include "gradsync/adapters/torch/detail/tensor.hpp"
 #include "gradsync/core/report.hpp"
-#include "gradsync/detail/comm/agreement.hpp"
 #include "gradsync/detail/buffers/buffer_sums.hpp"
+#include "gradsync/detail/comm/agreement.hpp"
 #include "gradsync/detail/comm/staging.hpp"
 
 namespace gradsync::detail::autograd {

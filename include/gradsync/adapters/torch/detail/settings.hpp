@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "gradsync/adapters/torch/detail/pass.hpp"
 #include "gradsync/adapters/torch/detail/module_state.hpp"
+#include "gradsync/adapters/torch/detail/pass.hpp"
 #include "gradsync/bucketing/by_arrival.hpp"
 
 namespace gradsync::detail::autograd {

@@ -16,8 +16,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/c10d/rendezvous.hpp"
 #include "gradsync/backend/detail/c10d/dissemination.hpp"
+#include "gradsync/backend/detail/c10d/rendezvous.hpp"
 
 namespace gradsync::detail {
 

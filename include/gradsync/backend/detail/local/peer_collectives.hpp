@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "gradsync/core/backend.hpp"
-#include "gradsync/device/host/loops.hpp"
+#include "gradsync/device/host/device.hpp"
 
 namespace gradsync::detail {
 

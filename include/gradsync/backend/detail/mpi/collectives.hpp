@@ -148,8 +148,8 @@ class MpiCollectives {
         link_.send(round.out, part.size_bytes(), (link_.rank() + step) % size, MpiLink::control,
                    round.requests);
         link_.wait(round.requests, watch);
-        for (std::size_t i = 0; i < part.size(); ++i)
-          part[i] |= load_at<std::uint64_t>(round.in, i);
+        const auto* received = reinterpret_cast<const std::uint64_t*>(round.in);
+        for (std::size_t i = 0; i < part.size(); ++i) part[i] |= received[i];
       }
     }
   }

@@ -14,10 +14,10 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/detail/util/worker.hpp"
 #include "gradsync/backend/detail/nccl/calls.hpp"
 #include "gradsync/backend/detail/nccl/config.hpp"
 #include "gradsync/core/watch.hpp"
+#include "gradsync/detail/util/worker.hpp"
 
 namespace gradsync::detail::gpu {
 

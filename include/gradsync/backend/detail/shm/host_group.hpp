@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/local/peer_collectives.hpp"
 #include "gradsync/backend/detail/local/barrier.hpp"
+#include "gradsync/backend/detail/local/peer_collectives.hpp"
 #include "gradsync/detail/util/hash.hpp"
 
 namespace gradsync::detail {

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <exception>
+#include <thread>
+
+#include "gradsync/channel.hpp"
+
+namespace gradsync::detail {
+
+/// Tells the peers when a reducer is destroyed in mid-step or by an exception, so that they do not
+/// wait for the deadline.
+class ExitNotice {
+ public:
+  /// Call it when every rank throws the same error, and could go on afterwards.
+  void note_shared_error() noexcept { shared_error_at_ = Clock::now(); }
+
+  void send(Channel& channel, bool in_step) const noexcept {
+    if (std::uncaught_exceptions() > exceptions_) {
+      // The peers may still be leaving the collective that led to a shared error. They should get
+      // that error and not this notice, which only those that catch it need.
+      std::this_thread::sleep_until(shared_error_at_ + std::chrono::milliseconds(200));
+      channel.leave("an exception destroyed its reducer");
+    } else if (in_step) {
+      channel.leave("its reducer was destroyed in mid-step");
+    }
+  }
+
+ private:
+  int exceptions_ = std::uncaught_exceptions();
+  Clock::time_point shared_error_at_{};
+};
+
+}  // namespace gradsync::detail
