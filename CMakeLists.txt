@@ -28,6 +28,7 @@ endif()
 if(GRADSYNC_BUILD_TESTS OR GRADSYNC_BUILD_EXAMPLES OR GRADSYNC_BUILD_BENCHMARKS)
   include(.cmake/development.cmake)
 endif()
+gradsync_add_components(compiled)  # after the flags above, which it must share
 if(GRADSYNC_BUILD_TESTS)
   enable_testing()
 endif()

@@ -1,5 +1,5 @@
-# The optional targets gradsync::mpi, gradsync::cuda and gradsync::nccl. The source tree and the
-# installed package both make them here, from the dependencies of the machine that uses them.
+# The optional targets gradsync::compiled, gradsync::mpi, gradsync::cuda and gradsync::nccl. The
+# source tree and the installed package both make them here, from the dependencies of the machine that uses them.
 
 function(gradsync_component name)
   add_library(gradsync::${name} INTERFACE IMPORTED GLOBAL)
@@ -12,12 +12,25 @@ function(gradsync_cuda_component name)
   target_compile_options(gradsync::${name} INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 endfunction()
 
+# The library's heavy bodies, built once with the user's compiler and flags, and only if it is used.
+function(gradsync_compiled_component)
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/gradsync_compiled.cpp)
+  file(CONFIGURE OUTPUT ${source} CONTENT "#include <gradsync/compiled-inl.hpp>\n")
+  add_library(gradsync_compiled STATIC EXCLUDE_FROM_ALL ${source})
+  add_library(gradsync::compiled ALIAS gradsync_compiled)
+  set_target_properties(gradsync_compiled PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_definitions(gradsync_compiled PUBLIC GRADSYNC_COMPILED)
+  target_link_libraries(gradsync_compiled PUBLIC gradsync::gradsync)
+endfunction()
+
 # Adds each named component whose dependency is found. For the others, gradsync_<name>_MISSING says
 # what is missing.
 macro(gradsync_add_components)
   foreach(gradsync_name ${ARGN})
     if(TARGET gradsync::${gradsync_name})
       continue()
+    elseif(gradsync_name STREQUAL "compiled")
+      gradsync_compiled_component()
     elseif(gradsync_name STREQUAL "mpi")
       if(NOT DEFINED MPI_CXX_SKIP_MPICXX)
         set(MPI_CXX_SKIP_MPICXX ON)
@@ -47,7 +60,8 @@ macro(gradsync_add_components)
         endif()
       endif()
     else()
-      set(gradsync_${gradsync_name}_MISSING "a component of that name; there are mpi, cuda and nccl")
+      set(gradsync_${gradsync_name}_MISSING
+          "a component of that name; there are compiled, mpi, cuda and nccl")
     endif()
   endforeach()
 endmacro()

@@ -1,4 +1,4 @@
-# find_package(gradsync [COMPONENTS mpi cuda nccl]) of an installed gradsync.
+# find_package(gradsync [COMPONENTS compiled mpi cuda nccl]) of an installed gradsync.
 
 cmake_policy(VERSION 3.21)
 include(CMakeFindDependencyMacro)
@@ -6,7 +6,7 @@ find_dependency(Threads)
 
 include(${CMAKE_CURRENT_LIST_DIR}/gradsync-targets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/components.cmake)
-gradsync_add_components(${gradsync_FIND_COMPONENTS})
+gradsync_add_components(compiled ${gradsync_FIND_COMPONENTS})
 
 set(gradsync_NOT_FOUND_MESSAGE "")
 foreach(gradsync_name IN LISTS gradsync_FIND_COMPONENTS)

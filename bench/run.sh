@@ -57,7 +57,8 @@ for group in "${groups[@]}"; do
     "$root/tests/support/two_hosts.sh" 1gbit 4 "${program[@]}" || (($? == 77))
   else
     # MPI's own collectives are fastest when each rank has a core and spins on it.
-    BIND_TO=core:overload-allowed YIELD_WHEN_IDLE=0 "$root/tests/support/mpirun.sh" 2 "${program[@]}"
+    BIND_TO=core:overload-allowed OMPI_MCA_mpi_yield_when_idle=0 \
+      "$root/tests/support/mpirun.sh" 2 "${program[@]}"
   fi
 done
 JSON=$json awk -f "$root/bench/summary.awk" "$root/bench/targets.txt" "$GRADSYNC_BENCH_FIGURES"

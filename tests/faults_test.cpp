@@ -1,5 +1,6 @@
 #include <array>
 #include <cstring>
+#include <gradsync/adapter_access.hpp>
 #include <latch>
 #include <stdexcept>
 #include <thread>
@@ -188,9 +189,9 @@ TEST_CASE("a thread that waits for another's slot hears of a failure") {
   run_threads(2, [&](Threads end) {
     Reducer reducer(letters(2), std::move(end), {.wait = {.deadline = Seconds(20)}}, one_each);
     if (reducer.rank() == 1) return waiting.wait();
-    std::jthread other;
+    JoiningThread other;
     const Slot slot = reducer.slot(0);
-    other = std::jthread([&] { expect_error<PeerError>([&] { give(reducer, 0, 1); }); });
+    other = JoiningThread([&] { expect_error<PeerError>([&] { give(reducer, 0, 1); }); });
     reducer.launch(1);
     std::this_thread::sleep_for(Seconds(0.02));
     waiting.count_down();
@@ -213,13 +214,13 @@ TEST_CASE("a launch that races with finish, while a third thread copies, cannot 
         }
       };
       {
-        const std::jthread copier([&] {
+        const JoiningThread copier([&] {
           unless_too_late([&] {
             reducer.add(0, gradient);
             ++added;
           });
         });
-        const std::jthread launcher([&] {
+        const JoiningThread launcher([&] {
           std::this_thread::sleep_for(Seconds(step % 2 == 0 ? 3e-4 : 9e-4));
           unless_too_late([&] { reducer.launch(1); });
         });
@@ -237,8 +238,35 @@ TEST_CASE("ranks of which only one has a captured step get an error") {
   run_threads(2, [](Threads end) {
     Reducer reducer(letters(1), std::move(end));
     plain_step(reducer);
-    if (reducer.rank() == 0) detail::Access::step(reducer).pin();
+    const Owner pin = reducer.rank() == 0 ? AdapterAccess(reducer).pin() : nullptr;
     expect_error<MismatchError>([&] { plain_step(reducer); }, {"StepGraph"});
+  });
+}
+
+TEST_CASE("after a shared error was caught, an unrelated exception still reaches the peers") {
+  // A destroyed end of Threads would tell the peers by itself.
+  struct Lingering : Threads {
+    Lingering(Threads end, std::optional<Threads>& keep) : Threads(std::move(end)), kept(&keep) {}
+    Lingering(Lingering&& other) noexcept
+        : Threads(std::move(other)), kept(std::exchange(other.kept, nullptr)) {}
+    ~Lingering() {
+      if (kept != nullptr) kept->emplace(std::move(static_cast<Threads&>(*this)));
+    }
+    std::optional<Threads>* kept;
+  };
+  std::array<std::optional<Threads>, 2> ends;
+  run_threads(2, [&](Threads end) {
+    const auto rank = static_cast<std::size_t>(end.rank());
+    try {
+      Reducer reducer(letters(1), Lingering(std::move(end), ends.at(rank)),
+                      {.wait = {.deadline = Seconds(20)}}, one_each, precision::Native{},
+                      unused::Forbid{});
+      expect_error<UnusedParameterError>([&] { reducer.finish(); });
+      if (rank == 1) throw std::logic_error("unrelated");
+      expect_error<PeerError>([&] { plain_step(reducer); }, {"an exception destroyed its reducer"});
+    } catch (const std::logic_error&) {
+      CHECK(rank == 1);
+    }
   });
 }
 

@@ -56,7 +56,8 @@ for word in "$@"; do
 done
 ((${#chosen[@]})) || chosen=("${stages[@]}")
 [[ ${GRADSYNC_GPU_LIMIT:-1} =~ ^[1-9][0-9]*$ ]] || refuse "GRADSYNC_GPU_LIMIT is not whole seconds."
-[[ -f $bundle/include/doctest/doctest.h ]] || make_bundle || exit 1
+# Only the C++ tests need it, and their build fails without it.
+[[ -f $bundle/include/doctest/doctest.h ]] || make_bundle
 
 python=${PYTHON:-python3}
 build=$(realpath -m "${GRADSYNC_GPU_BUILD:-$root/build-gpu}")

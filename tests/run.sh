@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds and runs the C++ tests, and says which suites it skipped and why.
 #
-#   tests/run.sh [tests|asan|tsan] [ctest options, such as -L faults]
+#   tests/run.sh [tests|asan|tsan|libcxx|aarch64] [ctest options, such as -L faults]
 #
 # It installs the Debian packages that it lacks. With CI set, warnings are errors, and so is a skip
 # of the MPI or simulated suites.
@@ -11,14 +11,16 @@ source tests/support/packages.sh
 
 preset=tests
 case ${1:-} in
-  tests | asan | tsan) preset=$1 && shift ;;
+  tests | asan | tsan | libcxx | aarch64) preset=$1 && shift ;;
   -h | --help) sed -n '2,7s/^# \?//p' "$0" && exit ;;
   -* | '') ;;
-  *) echo "tests/run.sh: there is no preset '$1'. Use tests, asan or tsan." >&2 && exit 2 ;;
+  *) echo "tests/run.sh: there is no preset '$1'. See --help." >&2 && exit 2 ;;
 esac
 
 packages=(g++ make cmake git python3 doctest-dev libopenmpi-dev openmpi-bin iproute2 libeigen3-dev
           libdlpack-dev)
+[[ $preset != libcxx ]] || packages+=(clang-19 libc++-19-dev libc++abi-19-dev)
+[[ $preset != aarch64 ]] || packages+=(g++-aarch64-linux-gnu qemu-user)
 install_packages "${packages[@]}" ||
   echo "Could not install ${packages[*]}. Going on with what is here." >&2
 

@@ -35,7 +35,8 @@ TEST_CASE("sparse bytes follow the rows touched, and ids go as a list or a bitma
       traffic = {};
       return reducer.finish().bytes_sent;
     };
-    constexpr std::size_t record = ((3 * 4) + 1) * std::size_t{8};
+    // The dense reducer's record for 1 parameter and 4 ranks, and each rank's number of rows.
+    constexpr std::size_t record = 88 + 32 + 24 + 16 + (4 * 8);
     (void)step(2000);  // from here on no step needs more memory
     // 25 different rows of 32 bytes, and 40 ids. Each rank sends three quarters of that, twice.
     CHECK(step(10) == (800 + 320) * 3 / 2);
@@ -50,6 +51,27 @@ TEST_CASE("sparse bytes follow the rows touched, and ids go as a list or a bitma
     CHECK(traffic.collectives == 0);
     CHECK(reducer.has_gradient(0));
   });
+}
+
+TEST_CASE("ranks that are out of data join a sparse reducer, as excluded or as zeros") {
+  for (const Joined as : {Joined::excluded, Joined::zeros}) {
+    run_threads(3, [&](backend::Threads end) {
+      SparseReducer reducer({{"table", {9, 1}}}, std::move(end));
+      Floats seen;
+      const auto on_step = [&](const StepReport& /*report*/) {
+        seen.push_back(values_of(reducer).at(0));
+        reducer.clear();
+      };
+      for (int step = 0; step < 2 - reducer.rank(); ++step) {
+        reducer.add(0, Rows{4}, Floats{6.0F * static_cast<float>(reducer.rank() + 1)});
+        const StepReport& report = reducer.finish();
+        CHECK(report.joined == (step == 0 ? std::vector{2} : std::vector{1, 2}));
+        on_step(report);
+      }
+      CHECK(reducer.join(on_step, as) == 0);
+      CHECK(seen == (as == Joined::zeros ? Floats{6, 2} : Floats{9, 6}));
+    });
+  }
 }
 
 TEST_CASE("a sparse main grad keeps the small terms that bf16 loses") {

@@ -146,7 +146,7 @@ TEST_CASE("contributions come from several threads, also to one parameter") {
     for (int step = 0; step < 12; ++step) {
       const int writers = 2 + (step % 3);
       {
-        std::vector<std::jthread> threads;
+        std::vector<JoiningThread> threads;
         threads.reserve(4);
         for (int t = 0; t < writers; ++t) {
           threads.emplace_back([&, t] {

@@ -19,14 +19,10 @@ command -v "${CXX:-c++}" >/dev/null || missing+=(g++)
 import ensurepip, os, sysconfig
 os.stat(sysconfig.get_path("include") + "/Python.h")
 END
-if ((${#missing[@]} > 0)); then
-  echo "Installing ${missing[*]}."
-  as_root=()
-  ((EUID == 0)) || as_root=(sudo)
-  if ! { "${as_root[@]}" apt-get update -qq && "${as_root[@]}" apt-get install -qy "${missing[@]}"; }; then
-    echo "$0: install these Debian packages, or your system's equivalents: ${missing[*]}" >&2
-    exit 1
-  fi
+source "$examples/../tests/support/packages.sh"
+if ((${#missing[@]} > 0)) && ! install_packages "${missing[@]}"; then
+  echo "$0: install these Debian packages, or your system's equivalents: ${missing[*]}" >&2
+  exit 1
 fi
 
 echo "Getting Paddle and building gradsync_dlpack. The first time takes a minute or two."

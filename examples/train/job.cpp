@@ -103,6 +103,9 @@ int run_program(int argc, char** argv, std::string_view backend,
     } else {
       launch(settings);
     }
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+      throw std::runtime_error("the results could not be written to the standard output.");
+    }
     return 0;
   } catch (const std::exception& error) {
     (void)std::fprintf(stderr, "train: %s\n", error.what());

@@ -119,6 +119,11 @@ class Input(Case):
             self.assertLess(found["last_loss"], found["first_loss"])
             self.assertNotRegex(process.stdout.decode(), r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
+    def test_results_that_cannot_be_written_are_a_failure(self):
+        process = run("sh", "-c", '"$0" --steps=1 --json >/dev/full', os.environ["TRAIN_THREADS"])
+        self.assertEqual(process.returncode, 1)
+        self.assertIn(b"could not be written", process.stderr)
+
     def test_a_pipe_is_read_like_a_file(self):
         text = (ROOT / "LICENSE").read_bytes()
         found = results(threads("--steps=10", "--json", "--text=/dev/stdin", input=text))

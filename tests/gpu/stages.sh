@@ -37,6 +37,8 @@ with_wrapper() {
     return 1
   fi
   in_python=(env "PYTHONPATH=$build/site" PYTHONDONTWRITEBYTECODE=1)
+  # The tests fork their ranks, so no import may start CUDA.
+  in_python+=(PYTORCH_NVML_BASED_CUDA_CHECK=1)
   $rehearsal && in_python+=("GRADSYNC_SIM_LIBRARY=$(PYTHON=$python "$root/tests/python/accelerator/build.sh")")
   in_python+=("$python")
 }

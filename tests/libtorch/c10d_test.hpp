@@ -66,6 +66,22 @@ void on_gloo(int size, Body body) {
   });
 }
 
+DOCTEST_TEST_CASE("one thread makes a store's calls, and is left behind only while one blocks") {
+  const auto calls_here = [] {
+    thread_local int calls = 0;
+    return ++calls;
+  };
+  const auto release = std::make_shared<std::latch>(1);
+  std::future<void> blocked;
+  {
+    gradsync::detail::StoreThread thread;
+    for (int call = 1; call <= 3; ++call) DOCTEST_CHECK(thread.ask(calls_here).get() == call);
+    blocked = thread.ask([release] { release->wait(); });
+  }
+  release->count_down();
+  blocked.get();
+}
+
 DOCTEST_TEST_CASE("the step record takes ceil(log2 N) messages from each rank") {
   for (const auto& [size, rounds] : {std::pair{1, 0}, {2, 1}, {3, 2}, {5, 3}, {8, 3}}) {
     std::barrier done(size);

@@ -20,7 +20,7 @@ export GLOO_SOCKET_IFNAME=lo
 folder=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -rf "$folder"' EXIT
 for rank in 0 1; do
-  "$build/example/fashion_mnist" $rank 2 "$folder/meeting" >"$folder/$rank.log" &
+  "$build/example/fashion_mnist" $rank 2 "$folder/store" >"$folder/$rank.log" &
 done
 wait -n && wait -n
 grep -h accuracy "$folder"/*.log

@@ -59,6 +59,28 @@ DOCTEST_TEST_CASE("backward leaves the mean, keeps absent absent, and applies bu
   });
 }
 
+DOCTEST_TEST_CASE("check_replicas_every names a parameter that has drifted, and training goes on") {
+  run_threads(3, [](Threads backend) {
+    const int rank = backend.rank();
+    Model model(0);
+    const TorchReducer reducer(model, std::move(backend), {.reducer = {.check_replicas_every = 1}});
+    const auto step = [&] {
+      model.zero_grad();
+      model.loss(rank).backward();
+    };
+    step();
+    if (rank == 1) model.dead.data().add_(1);
+    DOCTEST_CHECK_THROWS_WITH_AS(step(), doctest::Contains("'dead' has other values on rank 1"),
+                                 gradsync::DriftError);
+    model.dead.data().zero_();
+    step();
+    DOCTEST_CHECK(is_all(model.weight.grad(), 1));
+    model.dead.set_data(torch::zeros({2}));
+    DOCTEST_CHECK_THROWS_WITH_AS(step(), doctest::Contains("'dead' was given other memory"),
+                                 gradsync::UsageError);
+  });
+}
+
 DOCTEST_TEST_CASE("a buffer that a live graph has saved keeps its value until that graph has run") {
   run_threads(2, [](Threads backend) {
     const int rank = backend.rank();

@@ -67,7 +67,48 @@ struct Doubling {
   }
 };
 
+/// Notes what it is shown, and counts the steps that were accepted.
+struct Observing {
+  Names* seen;
+  float* accepted;
+
+  static constexpr WireTraits traits() { return {.name = "observing", .error_feedback = true}; }
+  static std::size_t scratch_bytes(const BucketShape& /*shape*/) { return 0; }
+  void reduce(Exchange& exchange) const {
+    const std::string& name = exchange.parameters()[exchange.pieces()[0].id].name;
+    seen->push_back(name + std::to_string(exchange.step()) + (exchange.is_last() ? " last" : ""));
+    exchange.all_reduce(exchange.in_place(1), 1);
+  }
+  void accept(Device& device, Stream stream, Gate gate) const {
+    const float one = 1;
+    const Transfer count{View(accepted, 1), ConstView(&one, 1), 1, true};
+    device.transfer({&count, 1}, stream, gate);
+  }
+};
+
 }  // namespace
+
+TEST_CASE("a wire sees its parameters, the step, the last bucket, and which steps were accepted") {
+  Names seen;
+  float accepted = 0;
+  Reducer reducer(letters(2), Threads(), {}, one_each,
+                  precision::Native{Observing{&seen, &accepted}});
+  plain_step(reducer);
+  CHECK(seen == Names{"b0", "a0 last"});
+  give_all(reducer, std::numeric_limits<double>::infinity());
+  reducer.finish();
+  reducer.abandon();
+  plain_step(reducer);
+  CHECK(accepted == 1);
+
+  for (int step = 4; step < 14; ++step) {  // long enough for the plan's last bucket to be left out
+    give(reducer, 1, 1);
+    reducer.finish();
+    reducer.clear();
+  }
+  CHECK(seen.back() == "b13 last");
+  CHECK(accepted == 11);
+}
 
 TEST_CASE("late contributions pass through a wire only if it says that it repairs") {
   for (const bool repairs : {false, true}) {

@@ -24,7 +24,7 @@ NEEDS = {
 
 @cache
 def needs(header: str) -> frozenset[str]:
-    text = (LIBRARY / header).read_text()
+    text = (LIBRARY / header).read_text().split("#ifndef GRADSYNC_COMPILED")[0]
     own = {name for name, pattern in NEEDS.items() if re.search("#include " + pattern, text)}
     return frozenset(own.union(*map(needs, re.findall(r'#include "gradsync/(.+)"', text))))
 
@@ -32,6 +32,7 @@ def needs(header: str) -> frozenset[str]:
 def chosen() -> list[str]:
     """The headers for this compiler whose third-party libraries are here."""
     usable = [header for header in headers() if needs(header) <= set(setting("LIBRARIES"))]
+    usable = [header for header in usable if not header.endswith("-inl.hpp")]
     return [header for header in usable if header.endswith(".cuh") == NVCC]
 
 
@@ -61,6 +62,18 @@ class Together(Headers):
         # A definition that is not inline is now in both copies, which the linker refuses.
         twin = shutil.copy(unit, self.folder / "twin.o")
         run("ld", "--relocatable", unit, twin, "-o", self.folder / "both.o")
+
+    @unittest.skipIf(NVCC, "the host compiler's optimisation level is what a program mixes")
+    def test_the_definitions_do_not_depend_on_the_optimisation_level(self):
+        def ours(level: str) -> str:
+            text = run(COMPILER, *flags(), level, "-E", self.source("core", ["gradsync.hpp"]))
+            parts = re.split(r'^# \d+ "(.*)".*\n', text, flags=re.M)
+            files = zip(parts[1::2], parts[2::2], strict=True)
+            return "".join(
+                "".join(code.split()) for file, code in files if file.startswith(str(LIBRARY))
+            )
+
+        self.assertTrue(ours("-O0") == ours("-O2") != "")
 
 
 class Alone(Headers):

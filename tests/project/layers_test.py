@@ -7,27 +7,33 @@ from graphlib import CycleError, TopologicalSorter
 from tools import LIBRARY, headers
 
 POLICIES = {"bucketing", "precision", "unused"}
-BASE = {"core", "engine", "device"}
+BASE = {"detail/util", "core", "detail/plan", "device"}
+COMMUNICATION = BASE | {"backend", "detail/comm"}
+INSIDE = {"detail/reducer", "detail/sparse", "detail/buffers"}
 # What each layer may include besides itself. "top" is the headers that are in no folder.
 BELOW = {
-    "core": set(),
-    "engine": {"core"},
-    "device": {"core"},
+    "detail/util": set(),
+    "core": {"detail/util"},
+    "detail/plan": {"detail/util", "core"},
+    "device": {"detail/util", "core"},
     **{family: BASE for family in (*POLICIES, "backend")},
-    "detail": BASE | POLICIES | {"backend"},
-    "top": BASE | POLICIES | {"backend", "detail"},
-    "adapters": BASE | POLICIES | {"backend", "detail", "top"},
-    "testing": BASE | POLICIES | {"backend", "detail", "top"},
+    "detail/comm": BASE | {"backend"},
+    **{part: COMMUNICATION | POLICIES for part in INSIDE},
+    "top": COMMUNICATION | POLICIES | INSIDE,
+    # An adapter reaches a reducer only as a user's would, so not through detail/reducer.
+    "adapters": COMMUNICATION | POLICIES | {"detail/buffers", "top"},
+    "testing": COMMUNICATION | POLICIES | {"top"},
 }
+SYSTEM = r"(sys|linux)/|(unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h"
 # The headers that may reach each library, directly or through another header.
 THIRD_PARTY = {
-    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi_)",
-    r"nccl\.h": r"backend/nccl",
-    r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|backend/nccl|step_graph\.cuh",
+    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)",
+    r"nccl\.h": r"backend/(detail/)?nccl",
+    r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|backend/(detail/)?nccl|step_graph\.cuh",
     r"thrust/": r"adapters/thrust",
     r"dlpack/": r"adapters/dlpack",
-    r"(torch|ATen|c10)/": r"adapters/torch|backend/c10d",
-    r"(sys|linux)/|(unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h": r"(?!core|engine)",
+    r"(torch|ATen|c10)/": r"adapters/torch|backend/(detail/)?c10d",
+    SYSTEM: r"(?!core|detail/(util|plan))",
 }
 STANDARD = r"[a-z_]+$"
 
@@ -35,6 +41,10 @@ STANDARD = r"[a-z_]+$"
 def layer(header: str) -> str:
     if header == "version.hpp":
         return "core"
+    if header == "channel.hpp":
+        return "detail/comm"
+    if header.startswith("detail/"):
+        return "/".join(header.split("/")[:2])
     return header.split("/")[0] if "/" in header else "top"
 
 
@@ -44,7 +54,7 @@ def direction_faults(header: str, included: str) -> list[str]:
     if header != "gradsync.hpp" and target not in BELOW[source] | {source}:
         faults.append(f"{source} may not include {target}")
     if (
-        source == "detail"
+        source.startswith("detail/")
         and target in POLICIES | {"backend"}
         and not included.endswith("/any.hpp")
     ):
@@ -56,7 +66,10 @@ def direction_faults(header: str, included: str) -> list[str]:
 
 def faults_of(texts: dict[str, str]) -> list[str]:
     includes = {
-        name: re.findall(r'^\s*#\s*include [<"](.+)[>"]', text, re.M)
+        # A header ends by including its bodies, which include the header.
+        name: re.findall(
+            r'^\s*#\s*include [<"](.+)[>"]', text.split("#ifndef GRADSYNC_COMPILED")[0], re.M
+        )
         for name, text in texts.items()
     }
     ours = {
@@ -94,24 +107,37 @@ class Layers(unittest.TestCase):
     def test_the_library_keeps_the_rules(self):
         self.assertEqual(faults_of(self.texts), [])
 
+    def test_no_adapter_or_policy_reaches_into_a_reducer(self):
+        users = [name for name, text in self.texts.items() if re.search(r"\bAccess::", text)]
+        self.assertEqual({layer(name) for name in users}, {"top"})
+
     def test_each_kind_of_breach_is_found(self):
         for header, included, words in (
-            ("core/report.hpp", "gradsync/detail/util/bits.hpp", "core may not include engine"),
+            (
+                "core/report.hpp",
+                "gradsync/detail/plan/forecast.hpp",
+                "core may not include detail/plan",
+            ),
             (
                 "device/element.hpp",
-                "gradsync/detail/util/bits.hpp",
-                "device may not include engine",
+                "gradsync/detail/plan/forecast.hpp",
+                "device may not include detail/plan",
             ),
             ("unused/any.hpp", "gradsync/bucketing/groups.hpp", "unused may not include bucketing"),
             ("reducer.hpp", "gradsync/adapters/span.hpp", "top may not include adapters"),
-            ("detail/step.hpp", "gradsync/precision/int8_wire.hpp", "no concrete policy"),
-            ("backend/nccl/monitor.hpp", "gradsync/device/cuda/device.cuh", "may need nvcc"),
+            (
+                "detail/reducer/launcher.hpp",
+                "gradsync/precision/int8_wire.hpp",
+                "no concrete policy",
+            ),
+            ("backend/detail/nccl/monitor.hpp", "gradsync/device/cuda/device.cuh", "may need nvcc"),
+            ("adapters/span.hpp", "gradsync/detail/reducer/lease.hpp", "adapters may not include"),
             ("core/dtype.hpp", "gradsync/core/view.hpp", "a cycle"),
             ("core/dtype.hpp", "gradsync/core/nothing.hpp", "is missing"),
             ("backend/threads.hpp", "mpi.h", "backend/threads.hpp may not depend on <mpi.h>"),
             ("gradsync.hpp", "gradsync/backend/mpi.hpp", "gradsync.hpp may not depend on <mpi.h>"),
             ("adapters/span.hpp", "boost/span.hpp", "may not depend on <boost/span.hpp>"),
-            ("engine/bits.hpp", "unistd.h", "may not depend on <unistd.h>"),
+            ("detail/util/bits.hpp", "unistd.h", "may not depend on <unistd.h>"),
         ):
             with self.subTest(words):
                 broken = {**self.texts, header: f'#include "{included}"\n{self.texts[header]}'}

@@ -53,7 +53,9 @@ class Packaging(unittest.TestCase):
         self.assertEqual(run(build / "trainer"), GREETING)
 
         # Nothing else is compiled, and with nothing but the standard and the path.
-        (entry,) = json.loads((build / "compile_commands.json").read_text())
+        self.assertEqual([path.name for path in build.rglob("*.cpp.o")], ["quickstart.cpp.o"])
+        commands = json.loads((build / "compile_commands.json").read_text())
+        (entry,) = [each for each in commands if each["file"].endswith("quickstart.cpp")]
         words = shlex.split(entry["command"].replace(" -I", " -I "))
         flags = {word for word in words if word.startswith("-")}
         self.assertLessEqual(flags, {"-I", "-isystem", "-std=gnu++20", "-pthread", "-o", "-c"})
@@ -112,6 +114,16 @@ class Packaging(unittest.TestCase):
             program,
         )
         self.assertEqual(run(program), GREETING)
+
+    def test_the_compiled_target_has_the_bodies_and_the_users_file_has_none(self):
+        build, succeeded, output = self.configure("compiled", f"-DCMAKE_PREFIX_PATH={self.prefix}")
+        self.assertTrue(succeeded, output)
+        run(CMAKE, "--build", build)
+        self.assertEqual(run(build / "trainer"), GREETING)
+        (unit,) = build.rglob("quickstart.cpp.o")
+        symbols = run("nm", "--demangle", unit)
+        self.assertIn("U gradsync::ReducerBase::add(", symbols)
+        self.assertNotIn("Launcher", symbols)
 
     def test_components_bring_their_libraries(self):
         present = setting("COMPONENTS")

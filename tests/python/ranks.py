@@ -207,11 +207,12 @@ def _rank_main(test, rank, world, grouped, folder, results, finished):
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         oracle = None
-        if grouped:
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world)
-            oracle = dist.new_group(backend="gloo")
         if DEVICE == "cuda":
             _use_gpu(rank, world)
+        if grouped:
+            backend = "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo"
+            dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world)
+            oracle = dist.new_group(backend="gloo")
         if DEVICE == "sim":
             _use_simulator(rank, grouped, folder)
         torch.manual_seed(0)

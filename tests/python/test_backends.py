@@ -9,6 +9,7 @@ from pathlib import Path
 import gradsync
 import pytest
 import torch
+import torch.distributed as dist
 from gradsync.torch import _process
 from ranks import D, Net, linear, loss, mlp, on_ranks
 from torch import nn
@@ -36,7 +37,11 @@ def test_gloo_and_shared_memory_give_the_same_bits(r):
 @on_ranks(3)
 def test_gloo_carries_the_slices_of_a_narrow_wire(r, dtype, size):
     net = nn.Sequential(nn.Linear(D, 301), nn.Linear(301, size))
-    r.step(*r.pair(net, shared_memory=False, wire_dtype=dtype, bucket_cap_mb=16), 0, tol=3e-2)
+    model, twin = r.pair(net, shared_memory=False, wire_dtype=dtype, bucket_cap_mb=16)
+    r.step(model, twin, 0, tol=3e-2)
+    assert shared_mappings() == 0
+    ring = 2 * (2 / 3) * dtype.itemsize * sum(p.numel() for p in net.parameters())
+    assert 0.9 * ring < model.report().bytes_sent < 1.3 * ring
 
 
 @on_ranks(3)
@@ -45,6 +50,9 @@ def test_hosts_with_unequal_numbers_of_ranks_agree(r):
     model, twin = r.pair(mlp())
     for step in range(3):
         r.step(model, twin, step)
+    # A rank maps the gradients of each rank on its host.
+    first, alone, second = r.gather(shared_mappings())
+    assert first == second == alone + 1
 
 
 @pytest.mark.any_device
@@ -52,7 +60,7 @@ def test_hosts_with_unequal_numbers_of_ranks_agree(r):
 def test_collectives_in_backward_do_not_disturb_a_step(r):
     def forward(m, x, step):
         x = m.a(x)
-        x.register_hook(lambda g: r.gather(g) and None)
+        x.register_hook(lambda g: dist.all_reduce(g.clone()))
         return m.b(m.b(x)) if (step + r.rank) % 2 else x
 
     model, twin = r.pair(Net(forward, a=linear(), b=linear()))

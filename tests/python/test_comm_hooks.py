@@ -69,7 +69,7 @@ def test_the_stock_powersgd_hook_compresses_and_counts_steps(r):
             loss(one(r.batch(0, 1, D * 8))).backward()
         # Two ranks with one sample each have a gradient of rank 2, which it can carry in full.
         r.assert_reduced(model, twin, tol=1e-3)
-        assert state.iter in (step, step + 1)
+        assert state.iter == step + 1
     assert 0 < state.total_numel_after_compression < state.total_numel_before_compression / 4
 
 

@@ -9,7 +9,7 @@ import time
 import gradsync
 import pytest
 import torch
-from ranks import BoomError, Net, boom, linear, loss, mlp, on_ranks, reentrant
+from ranks import BoomError, Net, assert_close, boom, linear, loss, mlp, on_ranks, reentrant
 
 BOTH_BACKENDS = pytest.mark.parametrize("shared_memory", [True, False])
 
@@ -155,20 +155,30 @@ def test_a_missing_backward_on_one_rank_is_an_error_and_not_a_drift(r):
 
 @on_ranks(2)
 def test_ranks_may_differ_in_what_they_do_around_one_update(r):
-    model = r.wrap(mlp())
-    optimizers = [torch.optim.SGD([p], lr=0.1) for p in model.parameters()]
-    for step in range(4):
-        model.zero_grad()
+    model, twin = r.pair(mlp())
+
+    def update(one, step, no_sync, reduce):
+        # Rank 1 has an optimizer for each parameter, and rank 0 one for all.
+        groups = [[p] for p in one.parameters()] if r.rank else [one.parameters()]
+        optimizers = [torch.optim.SGD(group, lr=0.1) for group in groups]
+        one.zero_grad()
         if r.rank:
-            model(r.batch(0))
+            one(r.batch(0))
             optimizers[0].step()  # with no gradients
-            with model.no_sync():
-                loss(model(r.batch(9))).backward()
-        optimizers[0].step(lambda step=step: loss(model(r.batch(step))).backward())
+            with no_sync():
+                loss(one(r.batch(9))).backward()
+        optimizers[0].step(lambda: (loss(one(r.batch(step))).backward(), reduce()))
         if r.rank:
-            model(r.batch(0))
-        for optimizer in optimizers[1 : 2 + r.rank]:
+            one(r.batch(0))
+        for optimizer in optimizers[1:]:
             optimizer.step()
+
+    for step in range(4):
+        update(model, step, model.no_sync, lambda: None)
+        update(twin, step, contextlib.nullcontext, lambda: r.assert_reduced(model, twin))
+        for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+            assert_close(p, q, 1e-5)
+    r.assert_same_bits(list(model.parameters()))
 
 
 @on_ranks(2)

@@ -422,3 +422,40 @@ def test_a_narrow_wire_sends_less(r, dtype, tol, ratio):
     model, twin = r.pair(net, wire_dtype=dtype, bucket_cap_mb=1)
     r.step(model, twin, 0, tol=tol)
     assert 0 < model.report().bytes_sent < ratio * 4 * sum(p.numel() for p in net.parameters())
+
+
+class FromWorkspace(torch.autograd.Function):
+    """`x @ weight`, whose weight gradient is a view of memory that the next call reuses."""
+
+    @staticmethod
+    def forward(ctx, x, weight, workspace):
+        ctx.inputs = x, weight, workspace
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight, workspace = ctx.inputs
+        return gradient @ weight.t(), workspace.view_as(weight).copy_(x.t() @ gradient), None
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("main_grad", [False, True])
+@on_ranks(2)
+def test_a_gradient_whose_memory_backward_goes_on_to_reuse_is_right(r, main_grad):
+    def forward(m, x, workspace):
+        if workspace is None:
+            x = x @ m.a @ m.b
+            x.register_hook(lambda gradient: gradient * 0.5)
+        else:
+            x = FromWorkspace.apply(FromWorkspace.apply(x, m.a, workspace), m.b, workspace)
+            x.register_hook(lambda gradient: gradient.mul_(0.5))
+        return m.head(x + m.position.view(4, D))  # its gradient is a view of that of x
+
+    weights = {name: nn.Parameter(torch.randn(D, D)) for name in "ab"}
+    net = Net(forward, **weights, position=nn.Parameter(torch.randn(4 * D)), head=linear())
+    model, twin = r.pair(net, bucket_cap_mb=25, main_grad=main_grad)
+    for step in range(3):
+        for one, workspace in ((model, torch.zeros(D * D)), (twin, None)):
+            one.zero_grad()
+            loss(one(r.batch(step), workspace)).backward()
+        r.assert_reduced(model, twin, get=lambda p: p.main_grad if main_grad else p.grad)

@@ -140,6 +140,8 @@ def test_what_a_replay_cannot_do_is_refused_by_name(r):
     use_a_side_stream(r)
     table, dense = r.wrap(nn.Embedding(5, D, sparse=True)), r.wrap(mlp(), weighted=True)
     x, rows, graph = r.batch(0), torch.zeros(2, dtype=torch.long), r.gpu.CUDAGraph()
+    twin = copy.deepcopy(dense.module)
+    backward(twin, x)  # cuBLAS cannot start within a capture
     with r.gpu.graph(graph):
         with pytest.raises(gradsync.UsageError, match="Run a few steps first"):
             backward(dense, x)

@@ -12,6 +12,8 @@
 #include <string_view>
 #include <vector>
 
+#include <gradsync/detail/comm/agreement.hpp>
+
 #include "support/schedule.hpp"
 
 namespace support {
@@ -56,7 +58,7 @@ class Workbench {
   }
 
  private:
-  detail::Channel channel_;
+  Channel channel_;
   std::vector<Buffer> memory_;
 };
 

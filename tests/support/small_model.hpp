@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 namespace support {
@@ -75,6 +76,16 @@ ErrorType expect_error(Call call, std::initializer_list<std::string_view> parts 
   FAIL_CHECK("nothing was thrown");
   return ErrorType("");
 }
+
+/// Joins when it is destroyed, like `std::jthread`, which libc++ 19 lacks.
+struct JoiningThread : std::thread {
+  using std::thread::thread;
+  JoiningThread(JoiningThread&&) = default;
+  JoiningThread& operator=(JoiningThread&&) = default;
+  ~JoiningThread() {
+    if (joinable()) join();
+  }
+};
 
 /// Collects warnings from any thread.
 class Log {

@@ -15,10 +15,12 @@
 namespace gradsync::python {
 namespace {
 
+using Stage = AutogradReducer::Stage;
+
 class Handle {
  public:
   explicit Handle(const py::object& setup) {
-    std::vector<Member> members;
+    std::vector<NamedParameter> members;
     for (auto& [name, tensor, sparse] :
          setup.attr("members").cast<std::vector<std::tuple<std::string, at::Tensor, bool>>>()) {
       members.push_back({std::move(name), std::move(tensor), sparse});
@@ -26,8 +28,9 @@ class Handle {
     const Gpu gpu(setup.attr("gpu"), setup.attr("device").cast<at::Device>());
     Settings settings = settings_of(setup, gpu, python_);
     backend::Any host = host_backend(setup.attr("group"), python_);
-    attachment_ = python_->released([&] {
-      return Attachment::create(members, gpu.backend_over(std::move(host)), std::move(settings));
+    reducer_ = python_->released([&] {
+      return AutogradReducer::create(members, gpu.backend_over(std::move(host)),
+                                     std::move(settings));
     });
   }
   Handle(const Handle&) = delete;
@@ -35,10 +38,10 @@ class Handle {
   ~Handle() { close(); }
 
   void close() {
-    std::shared_ptr<Attachment> last = std::move(attachment_);
+    std::shared_ptr<AutogradReducer> last = std::move(reducer_);
     if (getpid() != process_) {
       // A forked child has none of the threads that the destructor would wait for.
-      (void)new std::shared_ptr<Attachment>(std::move(last));
+      (void)new std::shared_ptr<AutogradReducer>(std::move(last));
       return;
     }
     python_->give_up();
@@ -46,11 +49,11 @@ class Handle {
     last.reset();
   }
 
-  /// Runs `work(attachment)` without the GIL.
+  /// Runs `work(reducer)` without the GIL.
   template <class Work>
   auto with(Work work) {
-    return python_->released([&, attachment = attachment_]() mutable {
-      const std::shared_ptr<Attachment> held = std::move(attachment);
+    return python_->released([&, reducer = reducer_]() mutable {
+      const std::shared_ptr<AutogradReducer> held = std::move(reducer);
       if (!held) {
         throw UsageError(
             "this wrapper is closed: its module was wrapped again. Use the new wrapper.");
@@ -60,7 +63,7 @@ class Handle {
   }
 
   py::object report() {
-    const auto [step, text, overlap_off] = with([](Attachment& self) {
+    const auto [step, text, overlap_off] = with([](AutogradReducer& self) {
       const StepReport& last = self.report();
       return std::tuple(last, self.has_report() ? self.reducer().explain() : "",
                         self.overlap_off_because());
@@ -82,23 +85,23 @@ class Handle {
   }
 
   /// Whether every rank has joined.
-  bool step(detail::Ending ending, Joined as = Joined::excluded) {
-    return with([&](Attachment& self) {
+  bool step(Stage ending, Joined as = Joined::excluded) {
+    return with([&](AutogradReducer& self) {
       return self.step_without_pass(ending, as).outcome == Outcome::all_joined;
     });
   }
 
  private:
   std::shared_ptr<Interpreter> python_ = std::make_shared<Interpreter>();
-  std::shared_ptr<Attachment> attachment_;
+  std::shared_ptr<AutogradReducer> reducer_;
   pid_t process_ = getpid();
 };
 
-/// Binds a member of `Attachment` whose arguments and result pybind11 can convert.
+/// Binds a member of `AutogradReducer` whose arguments and result pybind11 can convert.
 template <class Result, class... Arguments>
-auto method(Result (Attachment::*member)(Arguments...)) {
+auto method(Result (AutogradReducer::*member)(Arguments...)) {
   return [member](Handle& handle, Arguments... arguments) {
-    return handle.with([&](Attachment& self) { return (self.*member)(arguments...); });
+    return handle.with([&](AutogradReducer& self) { return (self.*member)(arguments...); });
   };
 }
 
@@ -114,47 +117,46 @@ void bind(py::module_& module) {
       .def(py::init<const py::object&>())
       .def("close", &Handle::close)
       .def("report", &Handle::report)
-      .def("leave", method(&Attachment::leave))
-      .def("prepare", method(&Attachment::prepare))
-      .def("note_optimizer_step", method(&Attachment::note_optimizer_step))
-      .def("set_reducing", method(&Attachment::set_reducing))
-      .def("set_weight", method(&Attachment::set_weight))
-      .def("clear", method(&Attachment::clear))
-      .def("clear_main_grad", method(&Attachment::clear_main_grad))
-      .def("main_grad", method(&Attachment::main_grad))
-      .def("last_rank_with_data", method(&Attachment::last_rank_with_data))
+      .def("leave", method(&AutogradReducer::leave))
+      .def("prepare", method(&AutogradReducer::prepare))
+      .def("note_optimizer_step", method(&AutogradReducer::note_optimizer_step))
+      .def("set_reducing", method(&AutogradReducer::set_reducing))
+      .def("set_weight", method(&AutogradReducer::set_weight))
+      .def("clear", method(&AutogradReducer::clear))
+      .def("clear_main_grad", method(&AutogradReducer::clear_main_grad))
+      .def("main_grad", method(&AutogradReducer::main_grad))
+      .def("last_rank_with_data", method(&AutogradReducer::last_rank_with_data))
       .def("has_graph",
            [](Handle& handle) {
-             return handle.with([](Attachment& self) { return self.has_graph(); });
+             return handle.with([](AutogradReducer& self) { return self.has_graph(); });
            })
-      .def("take_part", [](Handle& handle) { handle.step(detail::Ending::normal); })
-      .def("abandon", [](Handle& handle) { handle.step(detail::Ending::abandon); })
+      .def("take_part", [](Handle& handle) { handle.step(Stage::finish); })
+      .def("abandon", [](Handle& handle) { handle.step(Stage::abandon); })
       .def("step_joined",
            [](Handle& handle, bool as_zeros) {
-             return handle.step(detail::Ending::joined,
-                                as_zeros ? Joined::zeros : Joined::excluded);
+             return handle.step(Stage::join, as_zeros ? Joined::zeros : Joined::excluded);
            })
       .def("positions",
            [](Handle& handle) {
-             return handle.with([](Attachment& self) { return self.positions(); });
+             return handle.with([](AutogradReducer& self) { return self.positions(); });
            })
       .def("note_forward",
            [](Handle& handle, bool reduces, const std::vector<at::Tensor>& outputs) {
-             handle.with([&](Attachment& self) { self.note_forward(reduces, outputs); });
+             handle.with([&](AutogradReducer& self) { self.note_forward(reduces, outputs); });
            })
       .def("broadcast",
            [](Handle& handle, const py::object& state, int root) {
              const std::vector<NamedTensor> tensors = named_tensors(state);
-             handle.with([&](Attachment& self) { self.broadcast(tensors, root); });
+             handle.with([&](AutogradReducer& self) { self.broadcast(tensors, root); });
            })
       .def("track",
            [](Handle& handle, const py::object& state) {
              const std::vector<NamedTensor> tensors = named_tensors(state);
-             handle.with([&](Attachment& self) { self.track(tensors); });
+             handle.with([&](AutogradReducer& self) { self.track(tensors); });
            })
       .def("rebase", [](Handle& handle, const py::object& state) {
         const std::vector<NamedTensor> tensors = named_tensors(state);
-        handle.with([&](Attachment& self) { self.rebase(tensors); });
+        handle.with([&](AutogradReducer& self) { self.rebase(tensors); });
       });
 }
 

@@ -19,19 +19,10 @@
 
 namespace gradsync::python {
 
-/// Which bucket a hook is told is the last. The plan's last is left out once no rank uses it, and
-/// hooks such as PowerSGD count steps by this.
-struct LastBucket {
-  std::size_t index = 0;
-  std::size_t highest_sent = 0;
-
-  void end_step() noexcept { index = std::exchange(highest_sent, 0); }
-};
-
 /// Buckets of whole tensors, with a cap for each. The last cap stands for the rest.
 struct WholeTensors {
   std::vector<std::size_t> caps;
-  std::shared_ptr<LastBucket> for_hook{};
+  bool for_hook = false;
 
   /// Hooks keep state for each bucket, so theirs must stay as they are.
   [[nodiscard]] bool follows_arrivals() const noexcept { return !for_hook; }
@@ -53,7 +44,6 @@ struct WholeTensors {
       plan[open.bucket].push_back({id, 0, parameter.count()});
       open.room -= std::min(open.room, parameter.count() * size_of(input.accumulation[id]));
     }
-    if (for_hook) *for_hook = {plan.size() - 1, plan.size() - 1};
     return plan;
   }
 };
@@ -62,7 +52,6 @@ struct WholeTensors {
 struct HookWire {
   std::shared_ptr<Interpreter> python;
   Shared run;
-  std::shared_ptr<LastBucket> last;
   std::optional<c10::Stream> stream;  ///< The exchange's.
 
   static constexpr WireTraits traits() noexcept {
@@ -77,8 +66,6 @@ struct HookWire {
     for (const Piece& piece : exchange.pieces()) ids.push_back(piece.id);
     // A hook divides by the number of ranks itself.
     const double scale = exchange.local_scale() * exchange.common_scale() * shape.ranks();
-    last->highest_sent = std::max(last->highest_sent, exchange.index());
-    const bool is_last = exchange.index() == last->index && !exchange.is_repair();
     const detail::autograd::LaunchOrder::OwnCollectives own;
     const c10::OptionalStreamGuard on_stream(stream);
     python->call([&] {
@@ -87,7 +74,7 @@ struct HookWire {
           [&](const at::Tensor& flat) { exchange.gather(view_of(flat), scale); }, released);
       const py::cpp_function scatter(
           [&](const at::Tensor& flat) { exchange.scatter(view_of(flat)); }, released);
-      (*run)(exchange.index(), is_last, ids, shape.count,
+      (*run)(exchange.index(), exchange.is_last(), ids, shape.count,
              detail::autograd::scalar_type(shape.dtype), gather, scatter,
              py::cpp_function([&] { return python->gave_up(); }));
     });

@@ -61,13 +61,8 @@ inline void choose_policies(Settings& settings, const py::object& setup, const G
   const auto caps = setup.attr("caps").cast<std::vector<std::size_t>>();
   const auto wire = setup.attr("wire").cast<std::string>();
   if (const py::object hook = setup.attr("hook"); !hook.is_none()) {
-    const auto last = std::make_shared<LastBucket>();
-    settings.bucketing = WholeTensors{caps, last};
-    settings.wire = HookWire{python, share(hook), last, gpu.stream()};
-    settings.end_step = [last, then = std::move(settings.end_step)](bool is_root, bool in_place) {
-      last->end_step();
-      return then(is_root, in_place);
-    };
+    settings.bucketing = WholeTensors{caps, true};
+    settings.wire = HookWire{python, share(hook), gpu.stream()};
     settings.shares_its_channel = true;
     return;
   }
@@ -89,9 +84,9 @@ inline Settings settings_of(const py::object& setup, const Gpu& gpu,
   settings.options.wait.interrupted = [python] { return python->interrupted(); };
   if (!setup.attr("overlap").cast<bool>()) settings.options.launch = Launch::manual;
   settings.warns_of_manual_launch = true;
-  const auto place = setup.attr("place").cast<std::string>();
-  if (place == "copy") settings.place = Place::copy;
-  if (place == "main_grad") settings.place = Place::main_grad;
+  const auto mode = setup.attr("mode").cast<std::string>();
+  if (mode == "copy") settings.mode = GradientMode::copy;
+  if (mode == "main_grad") settings.mode = GradientMode::main_grad;
 
   settings.rethrow = [python] { python->raise(); };
   settings.begin_step = [python, call = share(setup.attr("begin_step"))] {

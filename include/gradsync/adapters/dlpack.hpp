@@ -159,7 +159,7 @@ class DlpackModel {
   }
 
   void require_device(const detail::dlpack::Tensor& tensor, ParamId like) const {
-    const auto place = [](Memory memory, DLDevice device) {
+    const auto where = [](Memory memory, DLDevice device) {
       return memory == Memory::host ? std::string("the host")
                                     : detail::cat("GPU ", device.device_id);
     };
@@ -167,8 +167,8 @@ class DlpackModel {
     const DLDevice device = layouts_[like].device;
     if (tensor.view.memory != memory ||
         (memory == Memory::cuda && tensor.device.device_id != device.device_id)) {
-      tensor.refuse(detail::cat("is on ", place(tensor.view.memory, tensor.device),
-                                ", but the model is on ", place(memory, device), "."));
+      tensor.refuse(detail::cat("is on ", where(tensor.view.memory, tensor.device),
+                                ", but the model is on ", where(memory, device), "."));
     }
   }
 

@@ -35,7 +35,7 @@ struct TorchOptions {
 ///
 /// Each rank must run the same number of backward passes, accumulating ones aside. A pass that
 /// throws after it has reached a parameter abandons its step. Errors leave `backward` as gradsync's
-/// own types. The hooks fall silent when the reducer is destroyed.
+/// own types. The hooks do nothing once the reducer is destroyed.
 class TorchReducer {
  public:
   /// Collective. The module must outlive the reducer, and must not be converted or moved.
@@ -45,7 +45,7 @@ class TorchReducer {
     using namespace detail::autograd;
     const auto buffers = std::make_shared<Buffers>(module, options);
     Settings settings{.options = options.reducer,
-                      .place = options.main_grad ? Place::main_grad : Place::view,
+                      .mode = options.main_grad ? GradientMode::main_grad : GradientMode::view,
                       .bucketing = std::move(bucketing),
                       .wire = std::move(wire)};
     if (!buffers->all.empty()) {
@@ -54,31 +54,30 @@ class TorchReducer {
         return buffers->writable(!in_place);
       };
     }
-    attachment_ = Attachment::create(members_, std::move(backend), std::move(settings));
+    reducer_ = AutogradReducer::create(members_, std::move(backend), std::move(settings));
     buffers_ = buffers;
-    attachment_->track(buffers->all);
+    reducer_->track(buffers->all);
     if (options.reducer.broadcast_parameters) broadcast(0);
   }
 
   /// While on, backward passes only accumulate.
-  void set_accumulating(bool on) noexcept { attachment_->set_reducing(!on); }
+  void set_accumulating(bool on) noexcept { reducer_->set_reducing(!on); }
 
   /// This rank's weight in the next step. See `ReducerBase::set_weight`.
-  void set_weight(double weight) { attachment_->set_weight(weight); }
+  void set_weight(double weight) { reducer_->set_weight(weight); }
 
   /// In place of a backward pass: takes part in a step with what the gradients hold, if anything.
-  const StepReport& take_part() { return attachment_->step_without_pass(detail::Ending::normal); }
+  const StepReport& take_part() { return reducer_->step_without_pass(Stage::finish); }
 
   /// In place of a backward pass: makes every rank drop the step.
-  const StepReport& abandon() { return attachment_->step_without_pass(detail::Ending::abandon); }
+  const StepReport& abandon() { return reducer_->step_without_pass(Stage::abandon); }
 
   /// For a rank that is out of data: takes part in steps until every rank has joined. Then all get
   /// the parameters and buffers of a rank that had data last.
   void join(Joined as = Joined::excluded) {
-    while (attachment_->step_without_pass(detail::Ending::joined, as).outcome !=
-           Outcome::all_joined) {
+    while (reducer_->step_without_pass(Stage::join, as).outcome != Outcome::all_joined) {
     }
-    broadcast(attachment_->last_rank_with_data());
+    broadcast(reducer_->last_rank_with_data());
   }
 
   /// With `TorchOptions::main_grad`: the parameter's sum, or an undefined tensor if it has none.
@@ -86,20 +85,22 @@ class TorchReducer {
     const auto found = std::ranges::find_if(
         members_, [&](const auto& member) { return member.tensor.is_same(parameter); });
     if (found == members_.end()) throw UsageError("main_grad needs a parameter of the module.");
-    return attachment_->main_grad(static_cast<std::size_t>(found - members_.begin()), false);
+    return reducer_->main_grad(static_cast<std::size_t>(found - members_.begin()), false);
   }
 
   /// Drops all gradients. It is the only way to clear main grads.
-  void clear() { attachment_->clear(); }
+  void clear() { reducer_->clear(); }
 
   /// The last step's report, and the same in words.
-  [[nodiscard]] const StepReport& report() { return attachment_->report(); }
+  [[nodiscard]] const StepReport& report() { return reducer_->report(); }
   [[nodiscard]] std::string explain() {
-    return detail::explain(report(), attachment_->reducer().parameters());
+    (void)report();
+    return reducer_->reducer().explain();
   }
 
  private:
-  using Member = detail::autograd::Member;
+  using NamedParameter = detail::autograd::NamedParameter;
+  using Stage = detail::autograd::StepFinisher::Stage;
   using NamedTensor = detail::autograd::NamedTensor;
 
   /// A C++ module cannot replace a buffer, so these stay the module's own.
@@ -164,7 +165,7 @@ class TorchReducer {
     std::vector<Note> notes;
   };
 
-  static std::vector<Member> members_of(const torch::nn::Module& module) {
+  static std::vector<NamedParameter> members_of(const torch::nn::Module& module) {
     std::unordered_set<const void*> sparse;
     const auto note = [&](const torch::nn::Module& layer) {
       const auto* const table = layer.as<torch::nn::Embedding>();
@@ -175,7 +176,7 @@ class TorchReducer {
     note(module);
     for (const auto& layer : module.modules(/*include_self=*/false)) note(*layer);
 
-    std::vector<Member> members;
+    std::vector<NamedParameter> members;
     std::unordered_set<const void*> seen;
     for (const auto& item : module.named_parameters()) {
       const void* const identity = item.value().unsafeGetTensorImpl();
@@ -188,13 +189,13 @@ class TorchReducer {
 
   void broadcast(int root) {
     std::vector<NamedTensor> state = buffers_->writable(false);
-    for (const Member& member : members_) state.push_back({member.name, member.tensor});
-    attachment_->broadcast(state, root);
+    for (const NamedParameter& member : members_) state.push_back({member.name, member.tensor});
+    reducer_->broadcast(state, root);
   }
 
-  std::vector<Member> members_;
+  std::vector<NamedParameter> members_;
   std::shared_ptr<Buffers> buffers_;
-  std::shared_ptr<detail::autograd::Attachment> attachment_;
+  std::shared_ptr<detail::autograd::AutogradReducer> reducer_;
 };
 
 }  // namespace gradsync

@@ -26,15 +26,19 @@ class ErasedBackend {
   virtual Device& device() = 0;
   virtual Stream stream() = 0;
   virtual bool moves_slices() = 0;
+  virtual bool sums_subgroups() = 0;
   virtual std::size_t total_bytes_sent() = 0;
   virtual void open(Watch& watch) = 0;
   virtual Buffer allocate(std::size_t bytes, Watch& watch) = 0;
   virtual void all_reduce(std::span<const View> views, double scale, Watch& watch) = 0;
+  virtual void all_reduce_among(std::span<const int> ranks, std::span<const View> views,
+                                double scale, Watch& watch) = 0;
   virtual void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) = 0;
   virtual void all_gather(View view, Bounds bounds, Watch& watch) = 0;
   virtual void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) = 0;
   virtual void broadcast(View view, int root, Watch& watch) = 0;
   virtual void combine_bits(std::span<std::uint64_t> words, Watch& watch) = 0;
+  virtual void poll() = 0;
   virtual void check(Watch& watch) = 0;
   virtual void drain(Watch& watch) = 0;
   virtual std::vector<int> roll_call() = 0;
@@ -56,12 +60,8 @@ class BackendModel final : public ErasedBackend {
     else
       return {};
   }
-  bool moves_slices() override {
-    if constexpr (requires { backend_.moves_slices(); })
-      return backend_.moves_slices();
-    else
-      return SlicingBackend<B>;
-  }
+  bool moves_slices() override { return detail::moves_slices(backend_); }
+  bool sums_subgroups() override { return detail::sums_subgroups(backend_); }
   std::size_t total_bytes_sent() override {
     if constexpr (CountsBytes<B>)
       return backend_.total_bytes_sent();
@@ -81,6 +81,14 @@ class BackendModel final : public ErasedBackend {
   void all_reduce(std::span<const View> views, double scale, Watch& watch) override {
     backend_.all_reduce(views, scale, watch);
     direct_bytes_ += sent_by_all_reduce(total_bytes(views), size());
+  }
+  void all_reduce_among(std::span<const int> ranks, std::span<const View> views, double scale,
+                        Watch& watch) override {
+    if constexpr (SubgroupBackend<B>)
+      backend_.all_reduce_among(ranks, views, scale, watch);
+    else
+      throw UsageError("this backend has no all_reduce_among.");
+    direct_bytes_ += sent_by_all_reduce(total_bytes(views), static_cast<int>(ranks.size()));
   }
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) override {
     if constexpr (SlicingBackend<B>)
@@ -110,6 +118,9 @@ class BackendModel final : public ErasedBackend {
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) override {
     backend_.combine_bits(words, watch);
   }
+  void poll() override {
+    if constexpr (requires { backend_.poll(); }) backend_.poll();
+  }
   void check(Watch& watch) override {
     if constexpr (requires { backend_.check(watch); }) backend_.check(watch);
   }
@@ -137,7 +148,7 @@ class BackendModel final : public ErasedBackend {
 
 namespace backend {
 
-/// Any backend, chosen at run time. It has every optional member but `all_reduce_among` and `poll`.
+/// Any backend, chosen at run time. It has every optional member, and keeps every capability.
 class Any {
  public:
   template <class B>
@@ -148,14 +159,19 @@ class Any {
   [[nodiscard]] int size() const { return self_->size(); }
   [[nodiscard]] Device& device() const { return self_->device(); }
   [[nodiscard]] Stream stream() const { return self_->stream(); }
-  /// Whether the backend inside is a `SlicingBackend`.
+  /// Whether the backend inside is a `SlicingBackend`, and whether it is a `SubgroupBackend`.
   [[nodiscard]] bool moves_slices() const { return self_->moves_slices(); }
+  [[nodiscard]] bool sums_subgroups() const { return self_->sums_subgroups(); }
   [[nodiscard]] std::size_t total_bytes_sent() const { return self_->total_bytes_sent(); }
 
   void open(Watch& watch) { self_->open(watch); }
   Buffer allocate(std::size_t bytes, Watch& watch) { return self_->allocate(bytes, watch); }
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
     self_->all_reduce(views, scale, watch);
+  }
+  void all_reduce_among(std::span<const int> ranks, std::span<const View> views, double scale,
+                        Watch& watch) {
+    self_->all_reduce_among(ranks, views, scale, watch);
   }
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
     self_->reduce_scatter(view, bounds, scale, watch);
@@ -170,6 +186,7 @@ class Any {
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     self_->combine_bits(words, watch);
   }
+  void poll() { self_->poll(); }
   void check(Watch& watch) { self_->check(watch); }
   void drain(Watch& watch) { self_->drain(watch); }
   std::vector<int> roll_call() { return self_->roll_call(); }
@@ -179,7 +196,7 @@ class Any {
   std::unique_ptr<detail::ErasedBackend> self_;
 };
 
-static_assert(SlicingBackend<Any>);
+static_assert(SlicingBackend<Any> && SubgroupBackend<Any>);
 
 }  // namespace backend
 }  // namespace gradsync

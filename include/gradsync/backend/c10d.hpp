@@ -33,7 +33,7 @@ class C10d {
  public:
   using Store = c10::intrusive_ptr<c10d::Store>;
   /// Makes a Gloo group: `connect(store, rank, size, timeout)`. It may run on any thread.
-  using Connect = detail::Links::Connect;
+  using Connect = detail::C10dGroups::Connect;
 
   /// With the ranks and options of a `c10d::ProcessGroupGloo`, whose own connections it leaves
   /// alone. `store` is one that just these ranks use, such as the group's.
@@ -54,13 +54,14 @@ class C10d {
     if (rank < 0 || rank >= size) {
       throw UsageError(detail::cat("a group of ", size, " ranks has no rank ", rank, "."));
     }
-    links_ = std::make_unique<detail::Links>(std::move(store), rank, size, std::move(connect));
+    groups_ =
+        std::make_unique<detail::C10dGroups>(std::move(store), rank, size, std::move(connect));
   }
 
   /// A backend with the same ranks, for another reducer.
   [[nodiscard]] C10d duplicate() const {
-    if (!links_) throw UsageError("duplicate a c10d backend before moving it into a reducer.");
-    return {links_->duplicate(), rank_, size_};
+    if (!groups_) throw UsageError("duplicate a c10d backend before moving it into a reducer.");
+    return {groups_->duplicate(), rank_, size_};
   }
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
@@ -71,17 +72,17 @@ class C10d {
   [[nodiscard]] std::size_t total_bytes_sent() const noexcept { return bytes_sent_; }
 
   void open(Watch& watch) {
-    if (!links_) throw UsageError("this c10d backend is in use. Give each reducer a duplicate.");
-    links_->open(watch);
+    if (!groups_) throw UsageError("this c10d backend is in use. Give each reducer a duplicate.");
+    groups_->open(watch);
   }
 
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
-    all_reduce_among(links_->everyone(), views, scale, watch);
+    all_reduce_among(groups_->everyone(), views, scale, watch);
   }
 
   void all_reduce_among(std::span<const int> ranks, std::span<const View> views, double scale,
                         Watch& watch) {
-    c10d::Backend& group = links_->group(ranks, watch);
+    c10d::Backend& group = groups_->group(ranks, watch);
     std::size_t bytes = 0;
     runs_.clear();
     // Small views share a round trip, and large ones take several.
@@ -137,33 +138,34 @@ class C10d {
       std::vector<at::Tensor> tensors{head(staging, part.count)};
       c10d::BroadcastOptions options;
       options.rootRank = root;
-      links_->run(watch, [&] { return everyone(watch).broadcast(tensors, options); });
+      groups_->run(watch, [&] { return everyone(watch).broadcast(tensors, options); });
       if (rank_ != root) std::memcpy(part.data, staging.data_ptr(), part.count);
     }
-    const int place = (rank_ - root + size_) % size_;
-    for (int step = 1; place + step < size_; step *= 2) bytes_sent_ += step > place ? all.count : 0;
+    const int position = (rank_ - root + size_) % size_;
+    for (int step = 1; position + step < size_; step *= 2)
+      bytes_sent_ += step > position ? all.count : 0;
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     if (words.empty()) return;
-    if (words.size_bytes() <= most_disseminated_bytes) return links_->disseminate(words, watch);
+    if (words.size_bytes() <= most_disseminated_bytes) return groups_->disseminate(words, watch);
     reserve(words.size_bytes());
     std::memcpy(out_.data_ptr(), words.data(), words.size_bytes());
     std::vector<at::Tensor> tensors{head(out_, words.size_bytes()).view(at::kLong)};
     c10d::AllreduceOptions options;
     options.reduceOp = c10d::ReduceOp::BOR;
-    links_->run(watch, [&] { return everyone(watch).allreduce(tensors, options); });
+    groups_->run(watch, [&] { return everyone(watch).allreduce(tensors, options); });
     std::memcpy(words.data(), out_.data_ptr(), words.size_bytes());
   }
 
   void abort(std::string_view reason) noexcept {
-    if (links_) links_->abort(reason);
+    if (groups_) groups_->abort(reason);
   }
 
   /// Throws if a peer has failed, for a rank that is waiting somewhere else.
-  void poll() { links_->heed_notice(); }
+  void poll() { groups_->check_notice(); }
 
-  std::vector<int> roll_call() { return links_->roll_call(); }
+  std::vector<int> roll_call() { return groups_->roll_call(); }
 
  private:
   static constexpr std::size_t chunk_bytes = std::size_t{4} << 20U;
@@ -171,11 +173,11 @@ class C10d {
   // more than the rounds for the row sets of a large sparse table.
   static constexpr std::size_t most_disseminated_bytes = std::size_t{256} << 10U;
 
-  C10d(std::unique_ptr<detail::Links> links, int rank, int size)
-      : links_(std::move(links)), rank_(rank), size_(size) {}
+  C10d(std::unique_ptr<detail::C10dGroups> links, int rank, int size)
+      : groups_(std::move(links)), rank_(rank), size_(size) {}
 
   [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(size_); }
-  c10d::Backend& everyone(Watch& watch) { return links_->group(links_->everyone(), watch); }
+  c10d::Backend& everyone(Watch& watch) { return groups_->group(groups_->everyone(), watch); }
 
   static std::byte* bytes_of(const at::Tensor& staging) {
     return static_cast<std::byte*>(staging.data_ptr());
@@ -208,7 +210,7 @@ class C10d {
     at::Tensor in = head(in_, total(received_));
     std::vector<std::int64_t> sent = sent_;  // Gloo moves from these
     std::vector<std::int64_t> received = received_;
-    links_->run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
+    groups_->run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
     bytes_sent_ +=
         total(sent_) - static_cast<std::size_t>(sent_[static_cast<std::size_t>(group.getRank())]);
   }
@@ -270,7 +272,7 @@ class C10d {
     });
   }
 
-  std::unique_ptr<detail::Links> links_;
+  std::unique_ptr<detail::C10dGroups> groups_;
   int rank_;
   int size_;
   at::Tensor out_;

@@ -15,6 +15,7 @@
 
 #include "gradsync/backend/detail/mpi/collectives.hpp"
 #include "gradsync/core/backend.hpp"
+#include "gradsync/detail/util/compared_values.hpp"
 
 namespace gradsync::backend {
 
@@ -66,10 +67,10 @@ class Mpi {
   /// `UsageError` unless MPI is running with `MPI_THREAD_MULTIPLE`.
   explicit Mpi(MPI_Comm comm = MPI_COMM_WORLD, MpiOptions options = {}) : options_(options) {
     require_usable(comm, options);
-    link_ = std::make_unique<detail::MpiLink>(comm);
-    collectives_ = std::make_unique<detail::MpiCollectives>(*link_, options.chunk_bytes);
-    rank_ = link_->rank();
-    size_ = link_->size();
+    connection_ = std::make_unique<detail::MpiConnection>(comm);
+    collectives_ = std::make_unique<detail::MpiCollectives>(*connection_, options.chunk_bytes);
+    rank_ = connection_->rank();
+    size_ = connection_->size();
   }
 
   /// These two also work after the backend was moved into a reducer.
@@ -79,18 +80,16 @@ class Mpi {
 
   /// The data that was given to MPI to send. `native_all_reduce` counts as a ring.
   [[nodiscard]] std::size_t total_bytes_sent() const noexcept {
-    return link_ ? link_->bytes_sent() : 0;
+    return connection_ ? connection_->bytes_sent() : 0;
   }
 
   void open(Watch& watch) {
-    if (!link_ || link_->is_open()) {
+    if (!connection_ || connection_->is_open()) {
       throw UsageError("this Mpi backend is in use. Give each reducer one of its own.");
     }
-    link_->open(watch);
+    connection_->open(watch);
     const std::uint64_t mine = options_.chunk_bytes + (options_.native_all_reduce ? 1 : 0);
-    std::array<std::uint64_t, 2> bits{mine, ~mine};
-    combine_bits(bits, watch);
-    if ((bits[0] & bits[1]) != 0) {
+    if (!detail::same_on_all_ranks(mine, [&](auto words) { combine_bits(words, watch); })) {
       throw MismatchError("the ranks have different MpiOptions. Give each the same.");
     }
   }
@@ -145,14 +144,14 @@ class Mpi {
   }
 
   /// Throws if a peer has left or has called the roll: for a rank that is waiting elsewhere.
-  void poll() { link_->check(); }
+  void poll() { connection_->check(); }
 
   /// Drives MPI for up to 50 ms, so that the notice leaves.
   void abort(std::string_view reason) noexcept {
-    if (link_) link_->abort(reason);
+    if (connection_) connection_->abort(reason);
   }
 
-  std::vector<int> roll_call() { return link_->roll_call(); }
+  std::vector<int> roll_call() { return connection_->roll_call(); }
 
  private:
   static void require_usable(MPI_Comm comm, const MpiOptions& options) {
@@ -179,11 +178,12 @@ class Mpi {
 
   template <class Work>
   void guarded(Work work) {
-    if (!link_ || !link_->is_open()) throw UsageError("open the Mpi backend before using it.");
+    if (!connection_ || !connection_->is_open())
+      throw UsageError("open the Mpi backend before using it.");
     try {
       work(*collectives_);
     } catch (...) {
-      link_->fail();
+      connection_->fail();
       collectives_->window().abandon();
       throw;
     }
@@ -192,13 +192,13 @@ class Mpi {
   template <class Work>
   void collective(Work work) {
     guarded(work);
-    link_->count_collective();
+    connection_->count_collective();
   }
 
   MpiOptions options_;
   int rank_ = 0;
   int size_ = 1;
-  std::unique_ptr<detail::MpiLink> link_;
+  std::unique_ptr<detail::MpiConnection> connection_;
   std::unique_ptr<detail::MpiCollectives> collectives_;
 };
 

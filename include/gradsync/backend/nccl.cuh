@@ -156,8 +156,8 @@ class Nccl {
     if (host.device().memory() != Memory::host) {
       throw UsageError("the backend under NCCL must work on host memory, as Threads and Mpi do.");
     }
-    const NcclBootstrap place{host.rank(), host.size()};
-    return {place, std::move(host)};
+    const NcclBootstrap ranks{host.rank(), host.size()};
+    return {ranks, std::move(host)};
   }
 
   static Peers over_callback(NcclBootstrap bootstrap) {

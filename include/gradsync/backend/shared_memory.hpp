@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -15,6 +16,7 @@
 #include "gradsync/backend/detail/shm/memory_sharing.hpp"
 #include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
+#include "gradsync/detail/util/compared_values.hpp"
 
 namespace gradsync::backend {
 
@@ -35,7 +37,10 @@ template <CollectiveBackend Inner>
 class SharedMemory {
  public:
   /// Not collective. Throws `UsageError` if `inner` is not a host backend.
-  explicit SharedMemory(Inner inner, SharedMemoryOptions options = {})
+  // A template, or moving a SharedMemory<Any> would consider wrapping it in an Any, without end.
+  template <class From = Inner>
+    requires(!std::same_as<From, SharedMemory> && std::convertible_to<From, Inner>)
+  explicit SharedMemory(From inner, SharedMemoryOptions options = {})
       : inner_(std::move(inner)),
         options_(std::move(options)),
         rank_(inner_.rank()),
@@ -51,10 +56,7 @@ class SharedMemory {
   [[nodiscard]] Device& device() { return inner_.device(); }
 
   /// Whether the slicing collectives work, for an `Inner` that is chosen at run time.
-  [[nodiscard]] bool moves_slices() {
-    if constexpr (requires { inner_.moves_slices(); }) return inner_.moves_slices();
-    return SlicingBackend<Inner>;
-  }
+  [[nodiscard]] bool moves_slices() { return detail::moves_slices(inner_); }
 
   /// What `Inner` has sent, what neighbours have read here, and what this rank wrote to them.
   [[nodiscard]] std::size_t total_bytes_sent()
@@ -66,18 +68,20 @@ class SharedMemory {
   void open(Watch& watch) {
     if constexpr (requires { inner_.open(watch); }) inner_.open(watch);
     if (size_ == 1 || !find_hosts(watch)) return;
-    const std::size_t seats = map_.neighbours.size();
-    detail::Sharing board = detail::share_memory(
-        inner_, map_.neighbours, map_.seat == 0 ? detail::HostTeam::board_bytes(seats) : 0, watch);
-    if (!board.refusal.empty()) return warn_once(board.refusal, watch);
-    team_ = std::make_unique<detail::HostTeam>(std::move(board.mappings[0]), seats, map_.seat);
+    const std::size_t local_ranks = map_.neighbours.size();
+    detail::Sharing control = detail::share_memory(
+        inner_, map_.neighbours,
+        map_.local_rank == 0 ? detail::HostGroup::control_bytes(local_ranks) : 0, watch);
+    if (!control.refusal.empty()) return warn_once(control.refusal, watch);
+    group_ = std::make_unique<detail::HostGroup>(std::move(control.mappings[0]), local_ranks,
+                                                 map_.local_rank);
   }
 
   Buffer allocate(std::size_t bytes, Watch& watch) {
-    if (team_) {
+    if (group_) {
       detail::Sharing shared =
           detail::share_memory(inner_, map_.neighbours, std::max<std::size_t>(bytes, 1), watch);
-      if (shared.refusal.empty()) return team_->adopt(std::move(shared.mappings), bytes);
+      if (shared.refusal.empty()) return group_->adopt(std::move(shared.mappings), bytes);
       warn_once(shared.refusal, watch);
     }
     if constexpr (requires { inner_.allocate(bytes, watch); }) {
@@ -89,10 +93,10 @@ class SharedMemory {
 
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
     if constexpr (SubgroupBackend<Inner>) {
-      if (team_ && map_.hosts > 1) return all_reduce_across_hosts(views, scale, watch);
+      if (group_ && map_.hosts > 1) return all_reduce_across_hosts(views, scale, watch);
     }
     const auto work = [&](auto peers) {
-      team_->direct().all_reduce(peers, views, scale);
+      group_->collectives().all_reduce(peers, views, scale);
       bytes_shared_ += detail::sent_by_all_reduce(detail::total_bytes(views), size_);
     };
     if (!on_one_host(1, views, watch, work)) inner_.all_reduce(views, scale, watch);
@@ -102,7 +106,7 @@ class SharedMemory {
     requires SlicingBackend<Inner>
   {
     const auto work = [&](auto peers) {
-      team_->direct().reduce_scatter(peers, view, bounds, scale);
+      group_->collectives().reduce_scatter(peers, view, bounds, scale);
       bytes_shared_ += detail::sent_to_owners(view, bounds, rank_);
     };
     if (!on_one_host(2, {&view, 1}, watch, work)) inner_.reduce_scatter(view, bounds, scale, watch);
@@ -112,7 +116,7 @@ class SharedMemory {
     requires SlicingBackend<Inner>
   {
     const auto work = [&](auto peers) {
-      team_->direct().all_gather(peers, view, bounds);
+      group_->collectives().all_gather(peers, view, bounds);
       bytes_shared_ += detail::sent_to_each_peer(slice_of(view, bounds, rank_), size_);
     };
     if (!on_one_host(3, {&view, 1}, watch, work)) inner_.all_gather(view, bounds, watch);
@@ -123,7 +127,7 @@ class SharedMemory {
   {
     const View shown(const_cast<void*>(send.data), send.count, send.dtype);  // peers only read it
     const auto work = [&](auto peers) {
-      team_->direct().all_to_all(peers, send, bounds, receive);
+      group_->collectives().all_to_all(peers, send, bounds, receive);
       bytes_shared_ += detail::sent_to_owners(send, bounds, rank_);
     };
     if (!on_one_host(4, {&shown, 1}, watch, work)) inner_.all_to_all(send, bounds, receive, watch);
@@ -132,33 +136,33 @@ class SharedMemory {
   void broadcast(View view, int root, Watch& watch) { inner_.broadcast(view, root, watch); }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
-    if (team_ && map_.hosts == 1) {
-      in_room([&] { team_->combine_bits(words, watch); });
+    if (group_ && map_.hosts == 1) {
+      at_barrier([&] { group_->combine_bits(words, watch); });
     } else {
       inner_.combine_bits(words, watch);
     }
   }
 
   void abort(std::string_view reason) noexcept {
-    // A neighbour that closed the room has told the inner backend. A second notice could overtake
-    // that one, and peers would blame this rank.
-    if (failed_in_room_ && neighbour_left_) return;
+    // A neighbour that has aborted the barrier has told the inner backend. A second notice could
+    // overtake that one, and peers would blame this rank.
+    if (failed_at_barrier_ && neighbour_left_) return;
     inner_.abort(reason);
-    if (team_ && !stranger_left_) team_->meeting().abort(rank_, reason);
+    if (group_ && !remote_rank_left_) group_->barrier().abort(rank_, reason);
   }
 
   std::vector<int> roll_call() {
-    std::vector<int> unseated;
-    if (team_) unseated = team_->meeting().roll_call();
+    std::vector<int> not_at_barrier;
+    if (group_) not_at_barrier = group_->barrier().roll_call();
     std::vector<int> silent;
     if constexpr (requires { inner_.roll_call(); }) silent = inner_.roll_call();
-    if (!failed_in_room_ || map_.hosts > 1) return silent;
-    // On one host a seat is a rank. One that is not at the barrier may be waiting in `Inner`.
+    if (!failed_at_barrier_ || map_.hosts > 1) return silent;
+    // On one host, local ranks are ranks. One that is not at the barrier may be waiting in `Inner`.
     if (!silent.empty()) {
-      std::erase_if(unseated,
+      std::erase_if(not_at_barrier,
                     [&](int r) { return std::count(silent.begin(), silent.end(), r) == 0; });
     }
-    return unseated;
+    return not_at_barrier;
   }
 
  private:
@@ -170,7 +174,7 @@ class SharedMemory {
     const auto hosts = detail::gather_rows(inner_, {detail::Hash().add(host).value()}, watch);
     const auto kernels = detail::gather_rows(inner_, {detail::Hash().add(kernel).value()}, watch);
     map_ = detail::HostMap(hosts, rank_);
-    if (map_.hosts < hosts.size()) return map_.hosts == 1 || SubgroupBackend<Inner>;
+    if (map_.hosts < hosts.size()) return map_.hosts == 1 || detail::sums_subgroups(inner_);
     if (detail::HostMap(kernels, rank_).hosts < hosts.size()) {
       warn_once("ranks on one machine are in different containers", watch);
     }
@@ -186,15 +190,15 @@ class SharedMemory {
 
   /// Runs waits at the host's barrier, and notes how they fail.
   template <class Waits>
-  void in_room(Waits waits) {
-    failed_in_room_ = true;
+  void at_barrier(Waits waits) {
+    failed_at_barrier_ = true;
     try {
       waits();
     } catch (const PeerError&) {
-      neighbour_left_ = !stranger_left_;
+      neighbour_left_ = !remote_rank_left_;
       throw;
     }
-    failed_in_room_ = false;
+    failed_at_barrier_ = false;
   }
 
   /// Runs a call of the inner backend while other ranks of this host may be at the barrier. They
@@ -204,60 +208,65 @@ class SharedMemory {
     try {
       call();
     } catch (const PeerError&) {
-      stranger_left_ = true;
+      remote_rank_left_ = true;
       throw;
     }
   }
 
   /// Runs `work` between two barriers, if all ranks are on this host and have `views` in the same
-  /// place of shared memory.
+  /// location of shared memory.
   template <class Work>
   bool on_one_host(std::uint64_t operation, std::span<const View> views, Watch& watch, Work work) {
-    if (!team_ || map_.hosts > 1) return false;
+    if (!group_ || map_.hosts > 1) return false;
     bool shared = false;
-    in_room([&] {
-      shared = team_->agree(team_->sign(operation, views), watch);
+    at_barrier([&] {
+      shared = group_->agree(group_->sign(operation, views), watch);
       if (!shared) return;
-      work(team_->peers_of(views));
-      team_->meeting().barrier(watch);
+      work(group_->peers_of(views));
+      group_->barrier().wait(watch);
     });
     return shared;
   }
 
-  /// Each lane sums its part within the host, then across hosts, and hands it to its neighbours. So
-  /// a host sends each byte once, however many ranks it has.
+  /// Each sender sums its part within the host, then across hosts, and hands it to its neighbours.
+  /// So a host sends each byte once, however many ranks it has.
   void all_reduce_across_hosts(std::span<const View> views, double scale, Watch& watch) {
-    const auto [call, place] = team_->sign(1, views);
-    std::array<std::uint64_t, 4> bits{call, ~call, place, ~place};
+    const auto [call, location] = group_->sign(1, views);
+    std::array<std::uint64_t, detail::ComparedValues::words_for(2)> bits{};
+    const detail::ComparedValues compared(bits);
+    compared.put(0, call);
+    compared.put(1, location);
     across_hosts([&] { inner_.combine_bits(bits, watch); });
-    if ((bits[0] & bits[1]) != 0) detail::HostTeam::throw_different_calls();
-    if (place == 0 || (bits[2] & bits[3]) != 0) return inner_.all_reduce(views, scale, watch);
+    if (compared.differ(0)) detail::throw_different_collectives();
+    if (location == 0 || compared.differ(1)) return inner_.all_reduce(views, scale, watch);
 
-    barrier_with_strangers(watch);
-    stretches_.clear();
-    if (!map_.lane.empty()) {
-      const auto peers = team_->peers_of(views);
-      detail::for_each_stretch(views, map_.seat, map_.lanes, [&](auto i, auto offset, auto count) {
-        team_->direct().sum(peers, i, offset, count, views[i].dtype, scale, false);
-        stretches_.push_back(views[i].slice(offset, count));
-      });
-      across_hosts([&] { inner_.all_reduce_among(map_.lane, stretches_, 1.0, watch); });
-      const auto copies = team_->peers_of(stretches_);
-      for (std::size_t i = 0; i < stretches_.size(); ++i) {
-        const View sum = stretches_[i];
-        for (int seat = 0; seat < static_cast<int>(map_.neighbours.size()); ++seat) {
-          detail::run_transfer({View(copies(seat, i), sum.count, sum.dtype), sum});
+    barrier_polling_other_hosts(watch);
+    segments_.clear();
+    if (!map_.cross_host_ranks.empty()) {
+      const auto peers = group_->peers_of(views);
+      detail::for_each_segment(
+          views, map_.local_rank, map_.senders, [&](auto i, auto offset, auto count) {
+            group_->collectives().sum(peers, i, offset, count, views[i].dtype, scale, false);
+            segments_.push_back(views[i].slice(offset, count));
+          });
+      across_hosts([&] { inner_.all_reduce_among(map_.cross_host_ranks, segments_, 1.0, watch); });
+      const auto copies = group_->peers_of(segments_);
+      for (std::size_t i = 0; i < segments_.size(); ++i) {
+        const View sum = segments_[i];
+        for (int local_rank = 0; local_rank < static_cast<int>(map_.neighbours.size());
+             ++local_rank) {
+          detail::run_transfer({View(copies(local_rank, i), sum.count, sum.dtype), sum});
         }
       }
     }
-    const std::size_t own = detail::total_bytes(stretches_);
+    const std::size_t own = detail::total_bytes(segments_);
     bytes_shared_ += detail::total_bytes(views) - own + (own * (map_.neighbours.size() - 1));
-    barrier_with_strangers(watch);
+    barrier_polling_other_hosts(watch);
   }
 
-  void barrier_with_strangers(Watch& watch) {
-    in_room([&] {
-      team_->meeting().barrier(watch, [&] {
+  void barrier_polling_other_hosts(Watch& watch) {
+    at_barrier([&] {
+      group_->barrier().wait(watch, [&] {
         if constexpr (requires { inner_.poll(); }) across_hosts([&] { inner_.poll(); });
       });
     });
@@ -268,13 +277,16 @@ class SharedMemory {
   int rank_;
   int size_;
   detail::HostMap map_;
-  std::unique_ptr<detail::HostTeam> team_;  // null if the inner backend carries everything
-  std::vector<View> stretches_;
+  std::unique_ptr<detail::HostGroup> group_;  // null if the inner backend carries everything
+  std::vector<View> segments_;
   std::size_t bytes_shared_ = 0;
   bool warned_ = false;
-  bool failed_in_room_ = false;
+  bool failed_at_barrier_ = false;
   bool neighbour_left_ = false;
-  bool stranger_left_ = false;
+  bool remote_rank_left_ = false;
 };
+
+template <class Inner>
+SharedMemory(Inner, SharedMemoryOptions = {}) -> SharedMemory<Inner>;
 
 }  // namespace gradsync::backend

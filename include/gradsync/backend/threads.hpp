@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -29,15 +30,23 @@ struct ThreadChannel {
     std::uint64_t signature = 0;
   };
 
-  explicit ThreadChannel(std::size_t size) : seats(size), calls(size) {}
+  explicit ThreadChannel(std::size_t size) : local_ranks(size), calls(size) {}
 
-  MeetingRoom room{};
-  std::vector<MeetingSeat> seats;
+  BarrierState shared{};
+  std::vector<BarrierRankState> local_ranks;
   std::vector<Call> calls;
   std::atomic<int> working = 0;  ///< Ranks that are touching their peers' memory.
 
   std::mutex mutex;
   std::vector<std::shared_ptr<ThreadChannel>> duplicates;
+};
+
+/// Joins its threads when it is destroyed. libc++ has no `std::jthread` before version 20.
+struct JoiningThreads {
+  ~JoiningThreads() {
+    for (std::thread& thread : all) thread.join();
+  }
+  std::vector<std::thread> all;
 };
 
 }  // namespace detail
@@ -77,7 +86,7 @@ class Threads {
     const std::scoped_lock lock(channel_->mutex);
     auto& made = channel_->duplicates;
     if (duplicated_ == made.size()) {
-      made.push_back(std::make_shared<detail::ThreadChannel>(channel_->seats.size()));
+      made.push_back(std::make_shared<detail::ThreadChannel>(channel_->local_ranks.size()));
     }
     return {made[duplicated_++], rank_};
   }
@@ -93,68 +102,69 @@ class Threads {
   }
 
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
-    collective(1, views, watch, [&](auto peer) { direct_.all_reduce(peer, views, scale); });
+    collective(1, views, watch, [&](auto peer) { collectives_.all_reduce(peer, views, scale); });
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
     collective(2, {&view, 1}, watch,
-               [&](auto peer) { direct_.reduce_scatter(peer, view, bounds, scale); });
+               [&](auto peer) { collectives_.reduce_scatter(peer, view, bounds, scale); });
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
-    collective(3, {&view, 1}, watch, [&](auto peer) { direct_.all_gather(peer, view, bounds); });
+    collective(3, {&view, 1}, watch,
+               [&](auto peer) { collectives_.all_gather(peer, view, bounds); });
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
     const View shown(const_cast<void*>(send.data), send.count, send.dtype);  // peers only read it
     collective(4, {&shown, 1}, watch,
-               [&](auto peer) { direct_.all_to_all(peer, send, bounds, receive); });
+               [&](auto peer) { collectives_.all_to_all(peer, send, bounds, receive); });
   }
 
   void broadcast(View view, int root, Watch& watch) {
-    collective(5, {&view, 1}, watch, [&](auto peer) { direct_.broadcast(peer, view, root); });
+    collective(5, {&view, 1}, watch, [&](auto peer) { collectives_.broadcast(peer, view, root); });
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     const View view(words.data(), words.size(), DType::i64);
-    collective(6, {&view, 1}, watch, [&](auto peer) { direct_.combine_bits(peer, view); });
+    collective(6, {&view, 1}, watch, [&](auto peer) { collectives_.combine_bits(peer, view); });
   }
 
   void abort(std::string_view reason) noexcept {
-    if (channel_) meeting_.abort(rank_, reason);
+    if (channel_) barrier_.abort(rank_, reason);
   }
 
-  std::vector<int> roll_call() { return meeting_.roll_call(); }
+  std::vector<int> roll_call() { return barrier_.roll_call(); }
 
  private:
   Threads(std::shared_ptr<detail::ThreadChannel> channel, int rank)
       : channel_(std::move(channel)),
         rank_(rank),
-        size_(static_cast<int>(channel_->seats.size())),
-        meeting_(channel_->room, channel_->seats, rank),
-        direct_(rank, size_) {}
+        size_(static_cast<int>(channel_->local_ranks.size())),
+        barrier_(channel_->shared, channel_->local_ranks, rank),
+        collectives_(rank, size_) {}
 
   template <class Work>
   void collective(std::uint64_t kind, std::span<const View> views, Watch& watch, Work work) {
-    meeting_.throw_if_closed();
+    barrier_.throw_if_closed();
     for (const View& view : views) {
       kind = (kind * 0x100000001b3U) ^ ((view.count * 8) + static_cast<std::uint64_t>(view.dtype));
     }
     auto& calls = channel_->calls;
     calls[static_cast<std::size_t>(rank_)] = {views, kind};
     try {
-      meeting_.barrier(watch);
-      // Announced before the room is checked, while a leaver closes the room before it checks for
-      // workers: one of the two sees the other.
+      barrier_.wait(watch);
+      // This rank counts itself before it checks the barrier, and a failing rank closes the barrier
+      // before it reads the count. So one of the two sees the other.
       const Working working(channel_->working);
-      meeting_.throw_if_closed();
+      barrier_.throw_if_closed();
       require_same_call(kind);
       work([&](int r, std::size_t i) { return calls[static_cast<std::size_t>(r)].views[i].data; });
     } catch (...) {
       leave();
     }
     try {
-      meeting_.barrier(watch);
+      barrier_.wait(watch);
     } catch (...) {
       leave();
     }
@@ -163,9 +173,7 @@ class Threads {
   void require_same_call(std::uint64_t signature) const {
     for (const auto& call : channel_->calls) {
       if (call.signature != signature) {
-        throw MismatchError(
-            "the ranks are in different collectives. Check that every rank makes "
-            "the same collective calls, and finishes the same number of steps");
+        detail::throw_different_collectives();
       }
     }
   }
@@ -176,13 +184,13 @@ class Threads {
     try {
       throw;
     } catch (const TimeoutError&) {
-      (void)meeting_.roll_call();
+      (void)barrier_.roll_call();
     } catch (const std::exception& error) {
       abort(error.what());
     } catch (...) {
       abort("an exception was thrown in a wait");
     }
-    while (!meeting_.closed() || channel_->working.load() > 0) std::this_thread::yield();
+    while (!barrier_.closed() || channel_->working.load() > 0) std::this_thread::yield();
     throw;
   }
 
@@ -197,8 +205,8 @@ class Threads {
   int rank_;
   int size_;
   std::size_t duplicated_ = 0;
-  detail::Meeting meeting_;
-  detail::Direct direct_;
+  detail::Barrier barrier_;
+  detail::PeerCollectives collectives_;
 };
 
 static_assert(SlicingBackend<Threads>);
@@ -212,12 +220,12 @@ void run_threads(int ranks, RankMain rank_main) {
   std::vector<std::exception_ptr> causes(static_cast<std::size_t>(std::max(ranks, 0)));
   std::vector<std::exception_ptr> effects(causes.size());
   {
-    std::vector<std::jthread> threads;
+    detail::JoiningThreads threads;
     // Destroyed first: if a thread cannot be started, the others learn that its rank is gone.
     std::vector<backend::Threads> ends = backend::Threads::group(ranks);
-    threads.reserve(ends.size());
+    threads.all.reserve(ends.size());
     for (std::size_t r = 0; r < ends.size(); ++r) {
-      threads.emplace_back([&, r, end = std::move(ends[r])]() mutable {
+      threads.all.emplace_back([&, r, end = std::move(ends[r])]() mutable {
         try {
           rank_main(backend::Threads(std::move(end)));
         } catch (const PeerError&) {

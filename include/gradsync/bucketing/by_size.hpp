@@ -72,7 +72,7 @@ struct BySize {
     std::size_t remaining = 0;
     for (const ParamId id : input.order) remaining += bytes_of(id, input);
 
-    // A bucket takes its place in the plan when its last piece is added: `ends` has, for each
+    // A bucket gets its position in the plan when its last piece is added: `ends` has, for each
     // position in the order, the buckets that end there.
     std::vector<Plan> ends(input.order.size());
     std::array<Open, 4> open;

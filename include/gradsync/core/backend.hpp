@@ -82,6 +82,23 @@ concept SubgroupBackend =
       backend.all_reduce_among(ranks, views, 1.0, watch);
     };
 
+namespace detail {
+
+/// Whether a backend has a capability. One that is chosen at run time has the members in any case,
+/// and says so itself.
+template <class B>
+bool moves_slices(B& backend) {
+  if constexpr (requires { backend.moves_slices(); }) return backend.moves_slices();
+  return SlicingBackend<B>;
+}
+template <class B>
+bool sums_subgroups(B& backend) {
+  if constexpr (requires { backend.sums_subgroups(); }) return backend.sums_subgroups();
+  return SubgroupBackend<B>;
+}
+
+}  // namespace detail
+
 /// The part of `view` that `rank` owns.
 template <class Void>
 BasicView<Void> slice_of(BasicView<Void> view, Bounds bounds, int rank) noexcept {

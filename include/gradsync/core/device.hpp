@@ -5,7 +5,8 @@
 #include <memory>
 #include <span>
 
-#include "gradsync/core/outside_capture.hpp"
+#include "gradsync/core/errors.hpp"
+#include "gradsync/core/graph_capture.hpp"
 #include "gradsync/core/row_sums.hpp"
 #include "gradsync/core/view.hpp"
 
@@ -82,12 +83,14 @@ class Device {
                        Stream stream) = 0;
 
   /// Encodes fp32 `values` (whole blocks) into the bytes of `blocks`, and leaves the rounding error
-  /// in `values`.
-  virtual void quantize(View blocks, View values, Stream stream) = 0;
+  /// in `values`. Only the int8 wire needs this and the next, which by default throw `UsageError`.
+  virtual void quantize(View /*blocks*/, View /*values*/, Stream /*stream*/) { refuse_int8(); }
 
   /// Decodes and adds rows of blocks, in order, into fp32 `values`, which has the length of one
   /// row.
-  virtual void dequantize(View values, ConstView blocks, Stream stream) = 0;
+  virtual void dequantize(View /*values*/, ConstView /*blocks*/, Stream /*stream*/) {
+    refuse_int8();
+  }
 
   /// Makes work queued on `then` from now on wait for all that is queued on `first`.
   virtual void order(Stream first, Stream then) = 0;
@@ -103,12 +106,16 @@ class Device {
   virtual void begin_range(const char* /*name*/) noexcept {}
   virtual void end_range() noexcept {}
 
-  /// For gradsync's own devices: kernels for sparse rows, made at set-up. With none, such rows are
-  /// added by `transfer`.
-  virtual std::unique_ptr<detail::RowSums> make_row_sums(Stream /*stream*/) { return nullptr; }
+  /// Kernels for sparse rows, made at set-up. With none, such rows are added by `transfer`.
+  virtual std::unique_ptr<RowSums> make_row_sums(Stream /*stream*/) { return nullptr; }
 
-  /// For gradsync's own devices. With none, a framework cannot capture a step.
-  virtual detail::OutsideCapture* outside_capture() noexcept { return nullptr; }
+  /// With none, a framework cannot capture a step in a graph.
+  virtual GraphCapture* graph_capture() noexcept { return nullptr; }
+
+ private:
+  [[noreturn]] static void refuse_int8() {
+    throw UsageError("the int8 wire needs a device that implements quantize and dequantize.");
+  }
 };
 
 }  // namespace gradsync

@@ -29,7 +29,8 @@ using Plan = std::vector<Bucket>;
 struct PlanInput {
   std::span<const Parameter> parameters;  ///< All of them, by id.
   std::span<const DType> accumulation;    ///< The type in which each one's gradient is stored.
-  /// The parameters to place (not frozen, not empty), in the order in which they should arrive.
+  /// The parameters to put into buckets (not frozen, not empty), in the order in which they should
+  /// arrive.
   std::span<const ParamId> order;
 };
 

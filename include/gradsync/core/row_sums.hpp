@@ -6,7 +6,7 @@
 
 #include "gradsync/core/view.hpp"
 
-namespace gradsync::detail {
+namespace gradsync {
 
 /// A device's kernels that add up rows by key. The stream of each call must be ordered after the
 /// work of the call before. Destroying it waits for the device.
@@ -30,4 +30,4 @@ class RowSums {
                    double scale, Stream stream) = 0;
 };
 
-}  // namespace gradsync::detail
+}  // namespace gradsync

@@ -15,7 +15,7 @@ case $what in
   shm) exec unshare --mount sh -c 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"' - \
     "${launch[@]}" "$@" ;;
   # Open MPI's own shared memory needs the process ids too.
-  pids) TRANSPORT=tcp exec "${launch[@]}" unshare --pid --fork --mount-proc "$@" ;;
+  pids) OMPI_MCA_btl=self,tcp exec "${launch[@]}" unshare --pid --fork --mount-proc "$@" ;;
   names) exec "${launch[@]}" unshare --uts sh -c 'hostname "container-$$" && exec "$@"' - "$@" ;;
 esac
 exit 2

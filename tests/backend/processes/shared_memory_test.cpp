@@ -70,14 +70,22 @@ TEST_SUITE("eight ranks") {
     }
   }
 
-  TEST_CASE("each host gets as many lanes as the smallest has ranks") {
+  TEST_CASE("an inner backend that is chosen at run time shares memory across hosts too") {
+    const std::string host = std::to_string(rank_in() % 2);
+    AnyReducer reducer(layers(3, 1000),
+                       backend::SharedMemory(backend::Any(backend::Mpi()), {host}));
+    CHECK_FALSE(shared_mappings().empty());
+    check_whole_step(reducer);
+  }
+
+  TEST_CASE("each host gets as many senders as the smallest has ranks") {
     const std::array<std::uint64_t, 7> keys{9, 4, 9, 9, 4, 1, 1};
     const detail::HostMap second(keys, 4);
     CHECK(second.neighbours == std::vector{1, 4});
     CHECK(second.hosts == 3);
-    CHECK(second.lanes == 2);
-    CHECK(second.lane == std::vector{2, 4, 6});
-    CHECK(detail::HostMap(keys, 3).lane.empty());
+    CHECK(second.senders == 2);
+    CHECK(second.cross_host_ranks == std::vector{2, 4, 6});
+    CHECK(detail::HostMap(keys, 3).cross_host_ranks.empty());
   }
 }
 
@@ -157,6 +165,15 @@ TEST_SUITE("over threads") {
       CHECK(right == std::array{true, true, true, true});
       CHECK(std::count(mapped.begin(), mapped.end(), true) == (hosts == 1 ? 4 : 0));
     }
+  }
+
+  TEST_CASE("backend::Any tells which capabilities it has, and passes poll on") {
+    struct Polled : backend::Threads {
+      static void poll() { throw PeerError("polled"); }
+    };
+    CHECK_THROWS_AS(backend::Any(Polled()).poll(), PeerError);
+    CHECK_FALSE(backend::Any(backend::Threads()).sums_subgroups());
+    CHECK(backend::Any(backend::Mpi()).sums_subgroups());
   }
 
   TEST_CASE("the roll call names only the absent rank, wherever the others wait") {

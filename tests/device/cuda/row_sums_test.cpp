@@ -122,7 +122,7 @@ TEST_CASE("a steady sparse step has few launches, and no wait or allocation, wha
       CHECK(kernels_of(1, 2000) == 4);
       CHECK(kernels_of(1000, 1) == 4);
       // Beyond one tile the sort takes two launches, and one for each 8 bits: six at most.
-      CHECK(kernels_of(300, 16) == 7);
+      CHECK(kernels_of(500, 10) == 7);
     });
   });
 }

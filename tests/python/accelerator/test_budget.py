@@ -162,6 +162,23 @@ def test_one_rank_does_the_device_work_of_several():
     ranks.run_on_ranks(count_one_rank, 1)
 
 
+@ranks.on_ranks(2)
+def test_the_gradients_of_pytorchs_own_layers_are_copied_a_bucket_at_a_time(r):
+    """`Layer` stands for them above, and a gradient that seems to be shared is copied alone."""
+
+    def launches(model):
+        def backward():
+            model.zero_grad()
+            ranks.loss(model(x)).backward()
+
+        backward()
+        backward()
+        return count(backward).launches
+
+    x = r.batch(0)
+    assert launches(DistributedDataParallel(ranks.mlp())) == launches(ranks.mlp()) + 2
+
+
 def test_the_manual_has_these_counts():
     assert page.faults(WRAPPER, page.full_table(WRAPPER, ours())) == []
     assert page.faults("summary", page.summary()) == []

@@ -28,9 +28,9 @@ class Forecast {
 
   explicit Forecast(std::size_t parameters) : entries_(parameters), order_(parameters) {
     arrived_.reserve(parameters);
-    for (std::size_t place = 0; place < parameters; ++place) {
-      order_[place] = parameters - 1 - place;
-      entries_[order_[place]].place = static_cast<std::uint32_t>(place);
+    for (std::size_t position = 0; position < parameters; ++position) {
+      order_[position] = parameters - 1 - position;
+      entries_[order_[position]].position = static_cast<std::uint32_t>(position);
     }
   }
 
@@ -45,9 +45,9 @@ class Forecast {
     entry.stamp = ++clock_;
     if (late && entry.count <= entry.expected) entry.distrusted = distrust;
     if (entry.count != entry.expected) return;
-    std::uint32_t place = entry.place;
+    std::uint32_t position = entry.position;
     for (std::uint32_t& furthest : furthest_) {
-      if (place > furthest) std::swap(place, furthest);
+      if (position > furthest) std::swap(position, furthest);
     }
   }
 
@@ -57,7 +57,7 @@ class Forecast {
     if (entry.hinted) return entry.count >= entry.hint;
     if (!informed_) return false;
     return entry.count >= entry.expected ||
-           (entry.distrusted == 0 && furthest_.back() > entry.place);
+           (entry.distrusted == 0 && furthest_.back() > entry.position);
   }
 
   /// Whether the caller said that this parameter gets nothing in this step.
@@ -71,12 +71,12 @@ class Forecast {
     informed_ = true;
     sort_indices(arrived_,
                  [&](ParamId a, ParamId b) { return entries_[a].stamp < entries_[b].stamp; });
-    // Those that came take the places that they held between them, so the others keep theirs.
+    // Those that came take the positions that they held between them, so the others keep theirs.
     std::size_t next = 0;
-    for (std::size_t place = 0; place < order_.size(); ++place) {
-      if (entries_[order_[place]].count == 0) continue;
-      order_[place] = arrived_[next++];
-      entries_[order_[place]].place = static_cast<std::uint32_t>(place);
+    for (std::size_t position = 0; position < order_.size(); ++position) {
+      if (entries_[order_[position]].count == 0) continue;
+      order_[position] = arrived_[next++];
+      entries_[order_[position]].position = static_cast<std::uint32_t>(position);
     }
     for (Entry& entry : entries_) {
       if (entry.distrusted > 0) --entry.distrusted;
@@ -110,7 +110,7 @@ class Forecast {
     std::uint32_t expected = 0;
     std::uint32_t recent = 0;  ///< The highest count since `expected` was last reached.
     std::uint32_t hint = 0;
-    std::uint32_t place = 0;
+    std::uint32_t position = 0;
     std::uint8_t age = 0;
     std::uint8_t distrusted = 0;
     bool hinted = false;
@@ -119,7 +119,8 @@ class Forecast {
   std::vector<Entry> entries_;
   std::vector<ParamId> order_;
   std::vector<ParamId> arrived_;
-  std::array<std::uint32_t, witnesses> furthest_{};  ///< Places of complete parameters, descending.
+  std::array<std::uint32_t, witnesses>
+      furthest_{};  ///< Positions of complete parameters, descending.
   std::uint64_t clock_ = 0;
   bool informed_ = false;
 };

@@ -9,6 +9,7 @@
 #include "gradsync/detail/comm/step_protocol.hpp"
 #include "gradsync/detail/plan/gradient_check.hpp"
 #include "gradsync/detail/reducer/local_gradients.hpp"
+#include "gradsync/device/element.hpp"
 
 namespace gradsync::detail {
 

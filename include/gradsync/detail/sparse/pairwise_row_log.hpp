@@ -49,7 +49,7 @@ class PairwiseRowLog final : public RowLog {
       std::size_t position = next;
       while (rows[position] != entry.row) ++position;
       zero_up_to(position);
-      transfers_.push_back({matrix.slice(position * width_, width_), at(entry.place), scale});
+      transfers_.push_back({matrix.slice(position * width_, width_), at(entry.position), scale});
       next = position + 1;
     }
     zero_up_to(rows.size());
@@ -59,14 +59,14 @@ class PairwiseRowLog final : public RowLog {
  private:
   struct Entry {
     std::int64_t row;
-    std::size_t place;  ///< The places of `n` entries are 0 to `n - 1`.
+    std::size_t position;  ///< The positions of `n` entries are 0 to `n - 1`.
   };
 
   /// Adds up the entries of each row. One launch may not write a row twice, so they are added in
   /// pairs: a row that came n times takes log n launches, and its rounding errors grow no faster.
   void fold(Stream stream) {
     std::sort(entries_.begin(), entries_.end(), [](const Entry& a, const Entry& b) {
-      return a.row != b.row ? a.row < b.row : a.place < b.place;
+      return a.row != b.row ? a.row < b.row : a.position < b.position;
     });
     do {
       transfers_.clear();
@@ -74,7 +74,7 @@ class PairwiseRowLog final : public RowLog {
       for (std::size_t i = 0; i < entries_.size(); ++i) {
         const Entry entry = entries_[kept++] = entries_[i];
         if (i + 1 < entries_.size() && entries_[i + 1].row == entry.row) {
-          transfers_.push_back({at(entry.place), at(entries_[++i].place), 1, true});
+          transfers_.push_back({at(entry.position), at(entries_[++i].position), 1, true});
         }
       }
       entries_.resize(kept);
@@ -82,8 +82,9 @@ class PairwiseRowLog final : public RowLog {
     close_gaps(stream);
   }
 
-  [[nodiscard]] View at(std::size_t place, std::size_t rows = 1) const noexcept {
-    return View(memory_.get(), 0, dtype_, device_->memory()).slice(place * width_, rows * width_);
+  [[nodiscard]] View at(std::size_t position, std::size_t rows = 1) const noexcept {
+    return View(memory_.get(), 0, dtype_, device_->memory())
+        .slice(position * width_, rows * width_);
   }
 
   bool run(Stream stream) {
@@ -91,19 +92,19 @@ class PairwiseRowLog final : public RowLog {
     return !transfers_.empty();
   }
 
-  /// Moves the entries that lie past the end into the places that folding has freed.
+  /// Moves the entries that lie past the end into the positions that folding has freed.
   void close_gaps(Stream stream) {
     taken_.assign(entries_.size(), 0);
     for (const Entry& entry : entries_) {
-      if (entry.place < entries_.size()) taken_[entry.place] = 1;
+      if (entry.position < entries_.size()) taken_[entry.position] = 1;
     }
     transfers_.clear();
     std::size_t gap = 0;
     for (Entry& entry : entries_) {
-      if (entry.place < entries_.size()) continue;
+      if (entry.position < entries_.size()) continue;
       while (taken_[gap] != 0) ++gap;
-      transfers_.push_back({at(gap), at(entry.place)});
-      entry.place = gap++;
+      transfers_.push_back({at(gap), at(entry.position)});
+      entry.position = gap++;
     }
     (void)run(stream);
   }

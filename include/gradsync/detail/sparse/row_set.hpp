@@ -11,7 +11,7 @@
 namespace gradsync::detail {
 
 /// The union of the ranks' rows of one table, as words that an OR combines: a list in which each
-/// rank has places of its own, or a bitmap of the table if that is shorter.
+/// rank has positions of its own, or a bitmap of the table if that is shorter.
 class RowSet {
  public:
   /// `counts` has the number of rows of each rank.

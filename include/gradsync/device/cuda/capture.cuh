@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/core/outside_capture.hpp"
+#include "gradsync/core/graph_capture.hpp"
 #include "gradsync/device/cuda/launch.cuh"
 #include "gradsync/device/cuda/replay_signals.hpp"
 
@@ -25,7 +25,7 @@ struct SignalBody {
 };
 
 /// Whether a device's work is being captured, by a `StepGraph` or by a framework.
-class Capture final : public OutsideCapture {
+class Capture final : public GraphCapture {
  public:
   explicit Capture(int device) : device_(device) {}
 

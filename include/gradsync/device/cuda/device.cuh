@@ -167,11 +167,11 @@ class CudaDevice final : public Device {
   void begin_range(const char* name) noexcept override { (void)nvtxRangePushA(name); }
   void end_range() noexcept override { (void)nvtxRangePop(); }
 
-  std::unique_ptr<detail::RowSums> make_row_sums(Stream stream) override {
+  std::unique_ptr<RowSums> make_row_sums(Stream stream) override {
     return std::make_unique<detail::gpu::CudaRowSums>(*this, index_, stream);
   }
 
-  detail::OutsideCapture* outside_capture() noexcept override { return &capture_; }
+  GraphCapture* graph_capture() noexcept override { return &capture_; }
 
  private:
   friend class detail::gpu::Connection;

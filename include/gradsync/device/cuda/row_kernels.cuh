@@ -17,8 +17,8 @@ struct SortedRows {
   /// thousands of times, as a padding token does, would keep one warp busy long after the others.
   static constexpr unsigned chunk = 64;
 
-  const std::uint32_t* keys;    ///< Ascending.
-  const std::uint32_t* places;  ///< The row of `values` that each key came with.
+  const std::uint32_t* keys;       ///< Ascending.
+  const std::uint32_t* positions;  ///< The row of `values` that each key came with.
   const void* values;
   double* chunk_sums;  ///< A row for each whole chunk.
   std::uint32_t count;
@@ -50,7 +50,7 @@ struct SortedRows {
   template <class T>
   GRADSYNC_DEVICE void add(Array<double, lanes<T>>& sums, std::uint32_t entry,
                            std::size_t column) const {
-    const std::size_t at = (load<std::uint32_t>(places + entry) * width) + column;
+    const std::size_t at = (load<std::uint32_t>(positions + entry) * width) + column;
     const auto some = load_some(static_cast<const T*>(values) + at, width - column);
     GRADSYNC_UNROLL
     for (unsigned i = 0; i < lanes<T>; ++i) sums[i] += some[i];

@@ -69,7 +69,7 @@ class CudaRowSums final : public RowSums {
       sorted = sort(layout, keys.size(), static_cast<int>(std::bit_width(to_rows)), stream);
     }
     const SortedRows rows{sorted.keys.Current(),
-                          sorted.places.Current(),
+                          sorted.positions.Current(),
                           from.data,
                           at<double>(layout.chunk_sums),
                           static_cast<std::uint32_t>(keys.size()),
@@ -83,8 +83,8 @@ class CudaRowSums final : public RowSums {
   }
 
  private:
-  /// The scratch holds the keys, their places, a second array for each, the chunks' sums, and then
-  /// CUB's own memory. These are bytes.
+  /// The scratch holds the keys, their positions, a second array for each, the chunks' sums, and
+  /// then CUB's own memory. These are bytes.
   struct Layout {
     Layout(std::size_t count, std::size_t width)
         : array(divide_up(count * sizeof(std::uint32_t), 256) * 256),
@@ -98,7 +98,7 @@ class CudaRowSums final : public RowSums {
 
   struct Pairs {
     cub::DoubleBuffer<std::uint32_t> keys;
-    cub::DoubleBuffer<std::uint32_t> places;
+    cub::DoubleBuffer<std::uint32_t> positions;
   };
 
   template <class T>
@@ -110,8 +110,8 @@ class CudaRowSums final : public RowSums {
     uploads_.upload(scratch_.get(), layout.array + keys.size_bytes(), stream, [&](void* host) {
       auto* words = static_cast<std::uint32_t*>(host);
       std::copy(keys.begin(), keys.end(), words);
-      std::uint32_t* places = words + (layout.array / sizeof(std::uint32_t));
-      std::iota(places, places + keys.size(), 0U);
+      std::uint32_t* positions = words + (layout.array / sizeof(std::uint32_t));
+      std::iota(positions, positions + keys.size(), 0U);
     });
   }
 
@@ -127,7 +127,7 @@ class CudaRowSums final : public RowSums {
   static void sort_pairs(void* scratch, std::size_t& bytes, Pairs& pairs, std::size_t count,
                          int bits, Stream stream) {
     (void)cudaGetLastError();  // CUB would report as its own whatever failed last on this thread
-    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, pairs.keys, pairs.places,
+    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, pairs.keys, pairs.positions,
                                           static_cast<int>(count), 0, bits, native(stream)),
           "cub::DeviceRadixSort::SortPairs");
   }

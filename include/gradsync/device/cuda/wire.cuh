@@ -73,7 +73,7 @@ struct QuantizeBody {
 
   GRADSYNC_DEVICE void operator()(unsigned block, unsigned thread) const {
     constexpr unsigned width = lanes<float>;
-    static_assert(16 * width == QuantizedBlock::size);
+    static_assert(QuantizedBlock::size / width == 16);
     const std::size_t at = ((std::size_t{block} * threads) + thread) * width;
     if (at >= count * QuantizedBlock::size) return;
     Vector<float> own = load_some(values + at, width);

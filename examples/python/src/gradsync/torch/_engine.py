@@ -101,7 +101,7 @@ class Engine:
                 caps=options.caps,
                 caps_are_listed=bool(options.bucket_cap_mb_list),
                 wire=options.wire,
-                place=options.place,
+                mode=options.mode,
                 weighted=options.weighted,
                 deadline=options.seconds,
                 hook=self._hook,

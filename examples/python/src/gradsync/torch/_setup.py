@@ -63,7 +63,7 @@ class Options:
         return _WIRES[self.wire_dtype]
 
     @property
-    def place(self) -> str:
+    def mode(self) -> str:
         if self.main_grad:
             return "main_grad"
         return "view" if self.bucket_views else "copy"
@@ -121,7 +121,7 @@ class Setup:
     caps: list[int]
     caps_are_listed: bool
     wire: str
-    place: str
+    mode: str
     weighted: bool
     deadline: float
     hook: Callable[..., None] | None

@@ -9,11 +9,11 @@
 
 namespace gradsync::detail::autograd {
 
-/// A reducer's channel as a backend, for a companion that runs only between the reducer's steps.
-/// That spares a second set of connections, and on a GPU a second communicator.
-class Borrowed {
+/// A reducer's channel as a backend, for a `SparseReducer` that runs only between the reducer's
+/// steps. That spares a second set of connections, and on a GPU a second communicator.
+class BorrowedChannel {
  public:
-  explicit Borrowed(Channel& channel) noexcept : channel_(&channel) {}
+  explicit BorrowedChannel(Channel& channel) noexcept : channel_(&channel) {}
 
   [[nodiscard]] int rank() const noexcept { return channel_->rank(); }
   [[nodiscard]] int size() const noexcept { return channel_->size(); }
@@ -38,6 +38,6 @@ class Borrowed {
   Channel* channel_;
 };
 
-static_assert(CollectiveBackend<Borrowed>);
+static_assert(CollectiveBackend<BorrowedChannel>);
 
 }  // namespace gradsync::detail::autograd

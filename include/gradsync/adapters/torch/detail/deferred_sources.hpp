@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
+#include <cstddef>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -11,9 +12,21 @@
 
 namespace gradsync::detail::autograd {
 
-/// The gradients that the reducer has yet to copy. On a GPU one kernel copies and scales a whole
-/// bucket, so until then `.grad` stays autograd's own tensor.
-class DeferredCopies {
+/// Whether nothing but the accumulation of `incoming` can reach the memory of `gradient`. If a
+/// function has returned a view of its workspace or of an activation's gradient, that memory may be
+/// written to before a deferred copy reads it.
+inline bool is_unshared(const at::Tensor& gradient, const at::Tensor& incoming) {
+  std::size_t known = 1;
+  if (incoming.defined() && incoming.has_storage() && !incoming.is_same(gradient) &&
+      incoming.is_alias_of(gradient)) {
+    known += incoming.is_view() && incoming._base().use_count() == 1 ? 2 : 1;
+  }
+  return gradient.storage().use_count() == known;
+}
+
+/// Keeps alive the gradients that the reducer has yet to copy, and tells when it has. On a GPU one
+/// kernel copies and scales a whole bucket, so until then `.grad` stays autograd's own tensor.
+class DeferredSources {
  public:
   /// An owner for the reducer, which drops it when it has queued the copy.
   Owner defer(ParamId id, at::Tensor gradient) {

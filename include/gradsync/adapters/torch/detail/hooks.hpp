@@ -36,35 +36,46 @@ inline bool pass_is_partial() {
 }
 
 /// Whether the current pass does not filter this node out.
-inline bool will_run(const NodePointer& node) {
+inline bool will_run(torch::autograd::Node* node) {
   if (!pass_is_partial()) return true;
   const auto& filter = *torch::autograd::get_current_graph_task_exec_info();
-  const auto found = filter.find(node.get());
+  const auto found = filter.find(node);
   return found != filter.end() && found->second.needed_;
 }
 
-/// What autograd tells a reducer. The calls come with `mutex_` held, inside a pass.
+/// The hooks by which autograd tells a reducer of each accumulation and of its outputs. The calls
+/// come with `mutex_` held, inside a pass.
 class Listener : public Participant {
  public:
-  /// Begins the pass of each listener whose output it is going to reach. If it throws on its way
-  /// there, all must abandon their steps, or they would fall behind one another.
+  /// Begins the pass of each listener whose output or parameters it is going to reach. If it throws
+  /// on its way there, all must abandon their steps, or they would fall behind one another. And all
+  /// ranks must count its collectives from the same one on.
   static void tell_those_ahead() {
-    if (pass_is_partial()) return;
     const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+    thread_local int searched_task = -1;
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (std::exchange(searched_task, task) == task) return;
+    const auto will_accumulate = [&](torch::autograd::Node* node) {
+      return graph.contains(node) && will_run(node);
+    };
     std::vector<Weak> ahead;
     {
       const std::scoped_lock lock(waiting().mutex);
       for (const auto& [hook, output] : waiting().outputs) {
-        if (graph.contains(output.first)) ahead.push_back(output.second);
+        if (!pass_is_partial() && graph.contains(output.first)) ahead.push_back(output.second);
+      }
+      std::erase_if(waiting().accumulators,
+                    [](const auto& entry) { return entry.first.expired(); });
+      for (const auto& [listener, nodes] : waiting().accumulators) {
+        if (std::ranges::any_of(nodes, will_accumulate)) ahead.push_back(listener);
       }
     }
     for (const Weak& weak : ahead) tell_of_output(weak);
   }
 
  protected:
-  /// If no hook of the user's is waiting to see the gradient, it may take it and return true.
-  virtual bool before_accumulation(std::size_t index, const at::Tensor& incoming,
-                                   bool unwatched) = 0;
+  /// `hooked` says that the user has hooks there. If not, it may take the gradient and return true.
+  virtual bool before_accumulation(std::size_t index, const at::Tensor& incoming, bool hooked) = 0;
   virtual void after_accumulation(std::size_t index, const at::Tensor& incoming) = 0;
   /// Whether a pass that reaches the module's output is one that should have reached a parameter.
   [[nodiscard]] virtual bool trains() const = 0;
@@ -76,11 +87,18 @@ class Listener : public Participant {
     });
   }
 
-  /// Hooks are never taken off, since autograd may be running them. They fall silent with us.
-  void listen_to_accumulator(torch::autograd::Node& node, std::size_t index) {
-    auto after = std::make_unique<After>(self(), index);
-    node.add_pre_hook(std::make_unique<Before>(self(), index, node, after.get()));
-    node.add_post_hook(std::move(after));
+  /// Hooks are never taken off, since autograd may be running them. Once the listener is gone they
+  /// do nothing. `nodes` has each parameter's accumulator, or null.
+  void listen_to_accumulators(std::vector<torch::autograd::Node*> nodes) {
+    for (std::size_t index = 0; index < nodes.size(); ++index) {
+      if (nodes[index] == nullptr) continue;
+      auto after = std::make_unique<After>(self(), index);
+      nodes[index]->add_pre_hook(
+          std::make_unique<Before>(self(), index, *nodes[index], after.get()));
+      nodes[index]->add_post_hook(std::move(after));
+    }
+    const std::scoped_lock lock(waiting().mutex);
+    waiting().accumulators.emplace_back(self(), std::move(nodes));
   }
 
   /// Makes a pass through `output` count, even if it reaches no parameter or throws before it does.
@@ -96,9 +114,10 @@ class Listener : public Participant {
 
   Weak self() { return std::static_pointer_cast<Listener>(shared_from_this()); }
 
-  /// The outputs that no pass has reached yet, by their hooks.
+  /// Each listener's accumulators, and the outputs that no pass has reached yet, by their hooks.
   struct Waiting {
     std::mutex mutex;
+    std::vector<std::pair<Weak, std::vector<torch::autograd::Node*>>> accumulators;
     std::unordered_map<const void*, std::pair<torch::autograd::Node*, Weak>> outputs;
   };
 
@@ -168,9 +187,9 @@ class Listener : public Participant {
         }
         taken = !to.enlist();  // the pass has been abandoned, and must leave no gradient
         if (taken) return;
-        const bool unwatched =
-            hooks.size() == 1 && node.pre_hooks().size() == 1 && !node.tensor_post_acc_grad_hooks();
-        taken = to.before_accumulation(index, grads.front(), unwatched);
+        const bool hooked =
+            hooks.size() > 1 || node.pre_hooks().size() > 1 || node.tensor_post_acc_grad_hooks();
+        taken = to.before_accumulation(index, grads.front(), hooked);
       });
       if (began) tell_those_ahead();
       return taken ? List(1) : grads;

@@ -21,28 +21,12 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/adapter_access.hpp"
 #include "gradsync/adapters/torch/detail/launch_points.hpp"
-#include "gradsync/reducer.hpp"
+#include "gradsync/adapters/torch/detail/overlap_reasons.hpp"
+#include "gradsync/detail/comm/agreement.hpp"
 
 namespace gradsync::detail::autograd {
-
-/// Why the buckets of a step did not leave during backward.
-namespace no_overlap {
-inline constexpr const char* unwanted = "a rank has passed overlap=False";
-inline constexpr const char* learning =
-    "the ranks are still learning where its buckets fit among those of an older wrapper";
-inline constexpr const char* other_wrappers =
-    "its backward pass has an older wrapper too, and not all ranks have the same wrappers in it";
-inline constexpr const char* other_ranks =
-    "its backward pass has an older wrapper too, which lacks some of its ranks. Make the wrapper "
-    "with the most ranks first";
-inline constexpr const char* nested =
-    "its backward pass has another wrapper too, and one of them is hidden in a nested pass, such "
-    "as a reentrant checkpoint's";
-inline constexpr const char* no_pass =
-    "a rank has taken part in a step with no backward pass, while the others ran collectives in "
-    "theirs";
-}  // namespace no_overlap
 
 class LaunchOrder {
  public:
@@ -62,13 +46,15 @@ class LaunchOrder {
   /// `age` orders this process's reducers, oldest first. `ranks` ascend, in the job's numbering.
   LaunchOrder(ReducerBase& reducer, at::Device device, std::uint64_t age, std::vector<int> ranks,
               bool overlap)
-      : step_(Access::step(reducer)),
+      : reducer_(reducer),
+        access_(reducer),
         gpu_(device.is_cpu() ? nullptr : Gpus::instance().group_of(device.index())),
         age_(age),
         ranks_(std::move(ranks)),
-        points_{LaunchPoints(step_.parameters().size()), LaunchPoints(step_.parameters().size())},
+        points_{LaunchPoints(reducer.parameters().size()),
+                LaunchPoints(reducer.parameters().size())},
         wanted_(overlap) {
-    for (const Parameter& parameter : step_.parameters()) model_.add(parameter.name);
+    for (const Parameter& parameter : reducer.parameters()) model_.add(parameter.name);
   }
   LaunchOrder(const LaunchOrder&) = delete;
   LaunchOrder& operator=(const LaunchOrder&) = delete;
@@ -95,7 +81,7 @@ class LaunchOrder {
     now_ = {};
     flags_ = (has_pass ? 0U : had_no_pass) | (wanted_ ? 0U : unwanted);
     in_backward_ = has_pass;
-    compared_ = false;
+    compared_ = held_back_ = false;
     waits_because_ = nullptr;
     open_slot_.reset();
     // All backward passes on a GPU share a thread of autograd's. On the CPU each has its caller's.
@@ -133,14 +119,15 @@ class LaunchOrder {
     const std::scoped_lock lock(group->mutex);
     choose_roles();
     compare_alone();
-    if (!juniors().empty()) {
-      while (step_.next_bucket(/*only_if_ready=*/false)) launch_next();
-      make_juniors_give_way();  // for the repair, and whatever else ends the step
+    if (!followers().empty()) {
+      while (access_.next_bucket(/*only_if_ready=*/false)) launch_next();
+      make_followers_give_way();  // for the repair, and whatever else ends the step
     }
     if (role_ != Role::waiting && (flags_ & had_no_pass) == 0) {
       if (role_ == Role::following && !points().known()) waits_because_ = no_overlap::learning;
+      if (open_slot_) points().never_earlier(*open_slot_);
       const Flag flag = role_ == Role::leading ? new_points_to_lead : new_points_to_follow;
-      if (points().end_pass(step_.plan())) flags_ |= flag;
+      if (points().end_pass(reducer_.plan())) flags_ |= flag;
     }
     leave();
     return flags_;
@@ -148,18 +135,23 @@ class LaunchOrder {
 
   /// Collective: takes the ranks' flags. Returns why this step's buckets waited, or null.
   const char* after_step(const StepReport& report, std::uint32_t flags) {
-    const char* const reason = off_because_ ? off_because_ : waits_because_;
-    leads_others_ = leads_others_ || (flags & has_juniors) != 0;
+    const char* reason = off_because_ ? off_because_ : waits_because_;
+    if (reason == nullptr && held_back_ && points().known() &&
+        std::ranges::none_of(report.buckets, &BucketReport::overlapped)) {
+      reason = points().uneven() ? no_overlap::uneven : no_overlap::fewer_collectives;
+    }
+    leads_others_ = leads_others_ || (flags & has_followers) != 0;
     if ((flags & ran_collectives) != 0 && (flags & had_no_pass) != 0)
       off_because_ = no_overlap::no_pass;
     if ((flags & overtaken) != 0) off_because_ = no_overlap::nested;
     if ((flags & unwanted) != 0) return off_because_ = no_overlap::unwanted;
     if (off_because_) return reason;
-    step_.channel().begin({"the order of the buckets", report.step});
+    access_.channel().label({"the order of the buckets", report.step});
     for (const Flag flag : {new_points_to_lead, new_points_to_follow}) {
       LaunchPoints& points = points_[flag == new_points_to_lead ? 0 : 1];
+      if (report.replanned) points.replan(reducer_.plan());
       if ((flags & flag) != 0 || (report.replanned && points.known())) {
-        points.agree(step_.channel(), step_.plan());
+        points.agree(access_.channel(), reducer_.plan());
       }
     }
     return reason;
@@ -185,7 +177,7 @@ class LaunchOrder {
     unwanted = 1U << 0U,
     had_no_pass = 1U << 1U,
     ran_collectives = 1U << 2U,
-    has_juniors = 1U << 3U,
+    has_followers = 1U << 3U,
     overtaken = 1U << 4U,
     new_points_to_lead = 1U << 5U,
     new_points_to_follow = 1U << 6U,
@@ -210,6 +202,7 @@ class LaunchOrder {
     std::vector<std::shared_ptr<Group>> all() {
       const std::scoped_lock lock(mutex_);
       std::vector<std::shared_ptr<Group>> result;
+      result.reserve(groups_.size() + 1);
       for (const auto& [device, group] : groups_) result.push_back(group);
       return result;
     }
@@ -227,7 +220,7 @@ class LaunchOrder {
   /// One reducer may lead in some steps and follow in others, as a GAN's discriminator does.
   LaunchPoints& points() noexcept { return points_[role_ == Role::leading ? 0 : 1]; }
 
-  [[nodiscard]] std::span<LaunchOrder* const> juniors() const noexcept {
+  [[nodiscard]] std::span<LaunchOrder* const> followers() const noexcept {
     return {std::ranges::find(group_->members, this) + 1, group_->members.end()};
   }
 
@@ -241,20 +234,20 @@ class LaunchOrder {
     }
     role_ = Role::leading;
     Hash pass;
-    for (LaunchOrder* junior : juniors()) {
-      if (junior->role_ != Role::undecided) junior->step_aside();
-      if (junior->role_ == Role::undecided) pass.add(junior->model_.value());
+    for (LaunchOrder* follower : followers()) {
+      if (follower->role_ != Role::undecided) follower->step_aside();
+      if (follower->role_ == Role::undecided) pass.add(follower->model_.value());
     }
     const bool same_pass = leads_others_ && compare(pass.value());
-    for (LaunchOrder* junior : juniors()) {
-      if (junior->role_ != Role::undecided) continue;
-      flags_ |= has_juniors;
-      if (!std::ranges::includes(ranks_, junior->ranks_)) {
-        junior->wait(no_overlap::other_ranks);
+    for (LaunchOrder* follower : followers()) {
+      if (follower->role_ != Role::undecided) continue;
+      flags_ |= has_followers;
+      if (!std::ranges::includes(ranks_, follower->ranks_)) {
+        follower->wait(no_overlap::other_ranks);
       } else if (same_pass) {
-        junior->role_ = Role::following;
+        follower->role_ = Role::following;
       } else {
-        junior->wait(leads_others_ ? no_overlap::other_wrappers : no_overlap::learning);
+        follower->wait(leads_others_ ? no_overlap::other_wrappers : no_overlap::learning);
       }
     }
   }
@@ -269,7 +262,7 @@ class LaunchOrder {
     if (role_ == Role::waiting) return;
     ignoring_failure([&] {
       launch_up_to(Point(Point::end().value() - 1), /*only_if_ready=*/false);
-      step_.await_launched();
+      access_.await_launched();
     });
     flags_ |= overtaken;
     wait(no_overlap::nested);
@@ -277,12 +270,10 @@ class LaunchOrder {
 
   /// Collective: whether every rank has the same younger reducers in this pass. One that calls
   /// `take_part` on each in turn has none. A reducer that has ever had any asks once in each step.
-  bool compare(std::uint64_t juniors) {
+  bool compare(std::uint64_t followers) {
     compared_ = true;
-    std::array<std::uint64_t, 2> both{juniors, ~juniors};
-    step_.channel().begin({"the order of the wrappers", Activity::no_step});
-    step_.channel().combine_bits(both);
-    return (both[0] & both[1]) == 0;
+    access_.channel().label({"the order of the wrappers"});
+    return all_agree(access_.channel(), followers);
   }
 
   void compare_alone() {
@@ -290,23 +281,26 @@ class LaunchOrder {
   }
 
   void launch_up_to(Point last, bool only_if_ready) {
-    while (const std::optional<std::size_t> bucket = step_.next_bucket(only_if_ready)) {
-      if (off_because_ || points()[*bucket] > last) break;
+    while (const std::optional<std::size_t> bucket = access_.next_bucket(only_if_ready)) {
+      if (off_because_ || points()[*bucket] > last) {
+        held_back_ = held_back_ || only_if_ready;
+        break;
+      }
       launch_next();
     }
   }
 
   void launch_next() {
     compare_alone();
-    make_juniors_give_way();
-    if (const std::optional<ParamId> open = step_.launch_next(in_backward_)) open_slot_ = open;
+    make_followers_give_way();
+    if (const std::optional<ParamId> open = access_.launch_next(in_backward_)) open_slot_ = open;
     // On the CPU each reducer's hook runs on a thread of its own.
-    if (!juniors().empty()) step_.await_launched();
+    if (!followers().empty()) access_.await_launched();
   }
 
-  void make_juniors_give_way() {
-    for (LaunchOrder* junior : juniors())
-      junior->make_way(std::ranges::includes(ranks_, junior->ranks_));
+  void make_followers_give_way() {
+    for (LaunchOrder* follower : followers())
+      follower->make_way(std::ranges::includes(ranks_, follower->ranks_));
   }
 
   /// Launches all that must precede another collective, and counts that.
@@ -315,7 +309,7 @@ class LaunchOrder {
       choose_roles();
       if (role_ == Role::waiting) return;
       launch_up_to(now_.before(common), /*only_if_ready=*/false);
-      if (common) step_.await_launched();
+      if (common) access_.await_launched();
     });
     now_ = now_.after(common);
   }
@@ -328,7 +322,8 @@ class LaunchOrder {
     }
   }
 
-  Step& step_;
+  const ReducerBase& reducer_;
+  AdapterAccess access_;
   std::shared_ptr<Group> gpu_;
   std::uint64_t age_;
   std::vector<int> ranks_;
@@ -345,6 +340,7 @@ class LaunchOrder {
   std::uint32_t flags_ = 0;
   bool in_backward_ = false;
   bool compared_ = false;
+  bool held_back_ = false;  ///< A bucket was ready before its point.
   const char* waits_because_ = nullptr;
   std::optional<ParamId> open_slot_;
 };

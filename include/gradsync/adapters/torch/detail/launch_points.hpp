@@ -1,13 +1,17 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <utility>
 #include <vector>
 
 #include "gradsync/channel.hpp"
 #include "gradsync/core/plan.hpp"
+#include "gradsync/detail/util/compared_values.hpp"
 
 namespace gradsync::detail::autograd {
 
@@ -39,6 +43,7 @@ class Point {
     return Point(count == lower_half ? last : last + 1);
   }
 
+  [[nodiscard]] bool counts_others() const noexcept { return (value_ & lower_half) != 0; }
   [[nodiscard]] std::uint32_t value() const noexcept { return value_; }
   friend auto operator<=>(Point, Point) = default;
 
@@ -48,56 +53,84 @@ class Point {
   std::uint32_t value_ = 0;
 };
 
-/// The point at which each bucket leaves, the same on every rank: the latest at which any rank has
-/// lately got one of its gradients.
+/// The point at which each bucket leaves, the same on every rank: the latest at which any rank
+/// usually gets one of its gradients.
 class LaunchPoints {
  public:
-  explicit LaunchPoints(std::size_t parameters) : latest_(parameters), older_(parameters) {}
+  explicit LaunchPoints(std::size_t parameters) : arrivals_(parameters), floors_(parameters) {}
 
   /// Whether some rank has seen a pass. Until then every bucket waits for the end.
   [[nodiscard]] bool known() const noexcept { return !agreed_.empty(); }
   [[nodiscard]] Point operator[](std::size_t bucket) const noexcept {
     return known() ? agreed_[bucket] : Point::end();
   }
+  /// Whether a bucket waits longer because the ranks count different collectives before it.
+  [[nodiscard]] bool uneven() const noexcept { return uneven_; }
 
   void note_arrival(ParamId id, Point now) noexcept {
-    latest_[id] = std::max(latest_[id], now);
-    has_seen_a_pass_ = true;
+    if (!std::exchange(in_pass_, true)) std::ranges::fill(arrivals_, Point());
+    arrivals_[id] = std::max(arrivals_[id], now);
   }
+
+  /// From now on the parameter's bucket waits at least as long as it should have in this pass.
+  void never_earlier(ParamId id) noexcept { floors_[id] = arrivals_[id]; }
 
   /// Returns whether this rank now wants other points than it did in the last agreement.
   bool end_pass(const Plan& plan) {
-    list_wishes(plan);
-    if (++passes_ % window == 0) {
-      older_.swap(latest_);
-      std::ranges::fill(latest_, Point());
-    }
+    if (std::exchange(in_pass_, false)) record_pass(plan, passes_++ == 0);
     return wishes_ != sent_;
+  }
+
+  /// For a new plan, only the last pass is known.
+  void replan(const Plan& plan) {
+    if (passes_ > 0) record_pass(plan, true);
   }
 
   /// Collective.
   void agree(Channel& channel, const Plan& plan) {
-    list_wishes(plan);
+    wishes_.resize(plan.size(), no_wish);
     sent_ = wishes_;
+    std::vector<std::uint64_t> words(ComparedValues::words_for(plan.size()));
+    const ComparedValues compared(words);
+    for (std::size_t b = 0; passes_ > 0 && b < plan.size(); ++b) compared.put(b, wishes_[b]);
+    channel.combine_bits(words);
     agreed_.clear();
+    uneven_ = false;
     for (const std::uint32_t wish : maximum(channel, wishes_)) {
-      if (wish != no_wish) agreed_.emplace_back(wish - 1);
+      if (wish == no_wish) break;
+      Point point(wish - 1);
+      // A count of a subgroup's collectives is one point of the program only if all ranks have it
+      // there. Otherwise two of them could launch the bucket on different sides of one of those.
+      if (point.counts_others() && compared.differ(agreed_.size()) && point < Point::end()) {
+        point = point.before(true);
+        uneven_ = true;
+      }
+      agreed_.push_back(agreed_.empty() ? point : std::max(point, agreed_.back()));
     }
   }
 
  private:
-  /// A point moves later at once, since a gradient that misses its bucket must be repaired. It
-  /// moves earlier after one to two of these numbers of passes.
-  static constexpr unsigned window = 16;
   static constexpr std::uint32_t no_wish = 0;
+  /// A bucket's wish is the second latest of its points in this many passes. So a rare collective
+  /// costs repairs in its own step, and does not hold the buckets back in all the others.
+  using History = std::array<Point, 8>;
 
-  void list_wishes(const Plan& plan) {
-    wishes_.clear();
+  void record_pass(const Plan& plan, bool first) {
+    histories_.resize(plan.size());
+    wishes_.resize(plan.size());
     Point point;  // buckets leave in order
-    for (const Bucket& bucket : plan) {
-      for (const Piece& piece : bucket)
-        point = std::max({point, latest_[piece.id], older_[piece.id]});
-      wishes_.push_back(has_seen_a_pass_ ? point.value() + 1 : no_wish);
+    Point floor;
+    for (std::size_t b = 0; b < plan.size(); ++b) {
+      for (const Piece& piece : plan[b]) {
+        point = std::max(point, arrivals_[piece.id]);
+        floor = std::max(floor, floors_[piece.id]);
+      }
+      History& history = histories_[b];
+      if (first) history.fill(point);
+      history.at(passes_ % history.size()) = point;
+      History latest = history;
+      std::ranges::sort(latest, std::greater());
+      wishes_[b] = std::max(latest[1], floor).value() + 1;
     }
   }
 
@@ -120,13 +153,15 @@ class LaunchPoints {
     return top;
   }
 
-  std::vector<Point> latest_;  ///< By parameter, in this window.
-  std::vector<Point> older_;   ///< In the window before.
-  std::vector<std::uint32_t> wishes_;
+  std::vector<Point> arrivals_;  ///< By parameter, in the last pass.
+  std::vector<Point> floors_;    ///< By parameter.
+  std::vector<History> histories_;
+  std::vector<std::uint32_t> wishes_;  ///< By bucket: a point plus one, or `no_wish`.
   std::vector<std::uint32_t> sent_;
   std::vector<Point> agreed_;
-  unsigned passes_ = 0;
-  bool has_seen_a_pass_ = false;
+  std::size_t passes_ = 0;
+  bool in_pass_ = false;
+  bool uneven_ = false;
 };
 
 }  // namespace gradsync::detail::autograd

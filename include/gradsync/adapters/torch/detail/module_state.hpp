@@ -63,14 +63,14 @@ inline void require_alike(Channel& channel, std::span<const NamedTensor> tensors
 }
 
 /// Keeps a module's state the same on all ranks.
-class State {
+class ModuleState {
  public:
-  State(Channel& channel, at::Device device) : channel_(channel), device_(device) {}
+  ModuleState(Channel& channel, at::Device device) : channel_(channel), device_(device) {}
 
   /// Collective: copies the root's values, and counts changes from there.
   void broadcast(std::span<const NamedTensor> tensors, int root) {
     if (channel_.size() == 1) return;
-    channel_.begin({"the broadcast of the module's state", Activity::no_step});
+    channel_.label({"the broadcast of the module's state", Activity::no_step});
     check(tensors);
     copy_from(root, tensors, [](BufferRule /*rule*/) { return true; });
     on_summed(tensors, true, [&] { sums_->remember(); });
@@ -88,7 +88,7 @@ class State {
 
   /// Collective: applies each buffer's rule after a step whose record has compared the buffers.
   void apply_rules(std::span<const NamedTensor> buffers, const StepReport& step, bool differ) {
-    channel_.begin({"the module's buffers", step.step});
+    channel_.label({"the module's buffers", step.step});
     if (fingerprint(buffers) != announced_) {
       throw UsageError("the module's buffers changed their sizes while a step was ending.",
                        {step.step});
@@ -114,9 +114,9 @@ class State {
   static constexpr std::size_t most_scratch_bytes = std::size_t{4} << 20U;
 
   /// Plain copies of the tensors whose own memory the channel cannot use.
-  class Detours {
+  class StagedCopies {
    public:
-    explicit Detours(at::Device device) : device_(device) {}
+    explicit StagedCopies(at::Device device) : device_(device) {}
 
     View view(const at::Tensor& tensor, at::ScalarType type) {
       if (tensor.is_contiguous() && !tensor.is_conj() && tensor.device() == device_ &&
@@ -152,43 +152,36 @@ class State {
 
   template <class Wanted>
   void copy_from(int root, std::span<const NamedTensor> tensors, Wanted wanted) {
-    const bool sends = channel_.rank() == root;
-    Detours detours(device_);
-    std::vector<Transfer> transfers;
+    StagedCopies staged(device_);
+    std::vector<View> views;
     std::size_t bytes = 0;
     for (const auto& [name, tensor, rule] : tensors) {
       if (!wanted(rule)) continue;
-      Transfer& one = transfers.emplace_back();
-      one.from = one.to = detours.view(tensor, tensor.scalar_type()).reinterpret(DType::u8);
-      if (sends) one.to.data = nullptr;
-      bytes += one.to.count;
+      bytes += views.emplace_back(staged.view(tensor, tensor.scalar_type()).reinterpret(DType::u8))
+                   .count;
     }
     if (bytes == 0) return;
     const at::Tensor scratch =
         at::empty({static_cast<std::int64_t>(std::min(bytes, most_scratch_bytes))},
                   at::TensorOptions(at::kByte).device(device_));
-    on_channel(channel_, device_, [&] {
-      const auto send = [&](View part) { channel_.broadcast(part, root); };
-      Staging staging(channel_);
-      for (const Transfer& one : transfers) staging.pass(view_of(scratch), one, send);
-      staging.flush(send);
-    });
-    if (!sends) detours.write_back();
+    on_channel(channel_, device_,
+               [&] { Staging(channel_).broadcast(view_of(scratch), views, root); });
+    if (channel_.rank() != root) staged.write_back();
   }
 
   /// Points `sums_` at the buffers that it is for, and runs `work`. If they are no longer the same
   /// in name or size, that takes a collective call, and their changes count from there.
   template <class Work>
   void on_summed(std::span<const NamedTensor> buffers, bool collective, Work work) {
-    Detours detours(device_);
+    StagedCopies staged(device_);
     std::vector<ModuleBuffer> now;
     for (const auto& [name, tensor, rule] : buffers) {
       if (rule != BufferRule::mean && rule != BufferRule::sum_of_changes) continue;
       const at::ScalarType type = tensor.scalar_type();
       const bool integral = c10::isIntegralType(type, true);
-      const View view = detours.view(tensor, integral              ? at::kLong
-                                             : floating_type(type) ? type
-                                                                   : at::kFloat);
+      const View view = staged.view(tensor, integral              ? at::kLong
+                                            : floating_type(type) ? type
+                                                                  : at::kFloat);
       now.push_back({name, integral ? view.reinterpret(DType::i64) : view, rule});
     }
     if (now.empty()) return;
@@ -207,7 +200,7 @@ class State {
       }
       work();
     });
-    if (collective) detours.write_back();
+    if (collective) staged.write_back();
   }
 
   Channel& channel_;

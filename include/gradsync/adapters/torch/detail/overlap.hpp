@@ -29,6 +29,8 @@ class Overlap {
     order_.emplace(reducer, device, age, std::move(ranks), wanted_);
   }
 
+  [[nodiscard]] bool ordered() const noexcept { return order_.has_value(); }
+
   // `LaunchOrder` has the contracts of these.
 
   void begin_step(bool has_pass) {
@@ -59,9 +61,9 @@ class Overlap {
     if (order_) off_because_ = order_->after_step(report, flags);
     if (!warns_ || off_because_ == nullptr || off_because_ == no_overlap::learning) return;
     warns_ = false;
-    Access::step(reducer_).channel().watch().warn(
-        cat("step ", report.step, ": buckets wait for the end of backward, because ", off_because_,
-            "."));
+    AdapterAccess(reducer_).channel().warn(cat("step ", report.step,
+                                               ": buckets wait for the end of backward, because ",
+                                               off_because_, "."));
   }
 
   /// Why the last step's buckets waited for the end of backward, or null.

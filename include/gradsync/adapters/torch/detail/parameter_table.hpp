@@ -3,47 +3,49 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "gradsync/adapters/torch/detail/gradient.hpp"
+#include "gradsync/adapters/torch/detail/grad_attribute.hpp"
+#include "gradsync/adapters/torch/detail/main_grad.hpp"
 #include "gradsync/adapters/torch/detail/module_state.hpp"
 #include "gradsync/adapters/torch/detail/parameter_watch.hpp"
 
 namespace gradsync::detail::autograd {
 
-/// A module's parameters, in the caller's order, and what is done to all of them at once.
-class Roster {
+/// A module's parameters in the caller's order, each with its gradient, and the loops over all of
+/// them.
+class ParameterTable {
  public:
   struct Entry {
-    Watched parameter;
-    std::optional<Gradient> dense;  ///< Empty if its gradient is sparse, or it can have none.
+    ParameterWatch parameter;
+    std::unique_ptr<Gradient> dense;  ///< Null if its gradient is sparse, or it can have none.
   };
 
   /// Sets `pass.device`. Throws `UsageError` for a parameter that cannot be trained here.
-  Roster(std::span<const Member> members, Pass& pass) : order_(members.size()) {
+  ParameterTable(std::span<const NamedParameter> members, Pass& pass) : order_(members.size()) {
     if (members.empty()) throw UsageError("the module has no parameters to synchronise.");
     const auto trained = std::ranges::find_if(
-        members, [](const Member& member) { return member.tensor.requires_grad(); });
+        members, [](const NamedParameter& member) { return member.tensor.requires_grad(); });
     pass.device = (trained == members.end() ? members.front() : *trained).tensor.device();
 
     entries_.reserve(members.size());
-    for (const Member& member : members) {
+    for (const NamedParameter& member : members) {
       const at::Tensor& tensor = member.tensor;
       const bool trainable = is_plain(tensor) && floating_type(tensor.scalar_type()) &&
                              tensor.device() == pass.device && tensor.is_leaf() &&
                              !tensor.is_inference();
       Entry& entry = entries_.emplace_back(
-          Entry{{member, trainable ? accumulator_of(tensor) : NodePointer()}, std::nullopt});
+          Entry{{member, trainable ? accumulator_of(tensor) : NodePointer()}, nullptr});
       entry.parameter.require_attached();
       if (!trainable) continue;
-      if (member.sparse && pass.place != Place::main_grad) {
+      if (member.sparse && pass.mode != GradientMode::main_grad) {
         tables_.push_back({member.name, tensor});
       } else {
-        entry.dense.emplace(pass, described_.size(), tensor);
-        described_.push_back(entry.dense->describe(member.name));
+        entry.dense = make_gradient(pass, described_.size(), tensor);
+        described_.push_back(entry.dense->memory().describe(member.name, tensor));
         positions_.push_back(entries_.size() - 1);
       }
     }
@@ -51,8 +53,14 @@ class Roster {
 
   [[nodiscard]] std::span<Entry> entries() noexcept { return entries_; }
   [[nodiscard]] std::span<const NamedTensor> tables() const noexcept { return tables_; }
-  /// The reducer's parameters. It can be called once.
-  [[nodiscard]] std::vector<Parameter> take_description() noexcept { return std::move(described_); }
+  /// The reducer's parameters. It can be called once. With `with_values` they point at the tensors'
+  /// memory, which must then stay where it is.
+  [[nodiscard]] std::vector<Parameter> take_description(bool with_values) {
+    for (ParamId id = 0; with_values && id < described_.size(); ++id) {
+      described_[id].data = entries_[positions_[id]].parameter.fix_values();
+    }
+    return std::move(described_);
+  }
   /// Where each of the reducer's parameters stands in the caller's list.
   [[nodiscard]] const std::vector<std::size_t>& positions() const noexcept { return positions_; }
 
@@ -79,7 +87,7 @@ class Roster {
 
   void begin_pass() noexcept { arrivals_ = 0; }
 
-  /// Notes an arrival, and fetches what came next in the last pass.
+  /// Notes an arrival, and prefetches the parameters that came next in the last pass.
   void arrive(std::size_t index) {
     if (arrivals_ == order_.size()) return;
     order_[arrivals_++] = index;
@@ -111,28 +119,27 @@ class Roster {
   void discard() {
     for_each_dense([](Gradient& gradient) { gradient.discard(); });
     for (const NamedTensor& table : tables_) table.tensor.mutable_grad().reset();
-    suspects_.clear();
+    incomplete_.clear();
   }
 
   /// Notes that the gradients hold a part of a pass that threw.
-  void suspect() {
-    suspects_.clear();
+  void mark_incomplete() {
+    incomplete_.clear();
     for (const Entry& entry : entries_) {
       const at::Tensor gradient = shown(entry);
-      if (gradient.defined()) suspects_.push_back({&entry, gradient, version_of(gradient)});
+      if (gradient.defined()) incomplete_.push_back({&entry, gradient, version_of(gradient)});
     }
   }
 
   /// Whether the user has left any of those as they were, rather than clearing them.
-  [[nodiscard]] bool take_suspicion() {
-    return std::ranges::any_of(std::exchange(suspects_, {}), [](const Suspect& suspect) {
-      return shown(*suspect.entry).is_same(suspect.gradient) &&
-             version_of(suspect.gradient) == suspect.version;
+  [[nodiscard]] bool take_incomplete() {
+    return std::ranges::any_of(std::exchange(incomplete_, {}), [](const Incomplete& one) {
+      return shown(*one.entry).is_same(one.gradient) && version_of(one.gradient) == one.version;
     });
   }
 
  private:
-  struct Suspect {
+  struct Incomplete {
     const Entry* entry;
     at::Tensor gradient;
     std::int64_t version;
@@ -140,14 +147,23 @@ class Roster {
 
   static constexpr std::size_t batch = 16;
 
+  static std::unique_ptr<Gradient> make_gradient(Pass& pass, ParamId id, const at::Tensor& tensor) {
+    if (pass.mode == GradientMode::main_grad) return std::make_unique<MainGrad>(pass, id, tensor);
+    return std::make_unique<GradAttribute>(pass, id, tensor);
+  }
+
   template <class IndexOf>
   void prefetch(std::size_t count, IndexOf index_of) const {
     for (std::size_t i = 0; i < count; ++i) autograd::prefetch(&entries_[index_of(i)]);
+    for (std::size_t i = 0; i < count; ++i) {
+      const Gradient* const dense = entries_[index_of(i)].dense.get();
+      if (dense != nullptr) autograd::prefetch(dense, sizeof(GradAttribute));
+    }
     for (const Level level : {Level::objects, Level::their_parts}) {
       for (std::size_t i = 0; i < count; ++i) {
         const auto& [parameter, dense] = entries_[index_of(i)];
         parameter.prefetch(level);
-        if (dense) dense->prefetch(level);
+        if (dense) autograd::prefetch(dense->memory().view(), level);
       }
     }
   }
@@ -156,7 +172,7 @@ class Roster {
   std::vector<NamedTensor> tables_;
   std::vector<Parameter> described_;
   std::vector<std::size_t> positions_;
-  std::vector<Suspect> suspects_;
+  std::vector<Incomplete> incomplete_;
   std::vector<std::size_t> order_;  ///< Of arrival: this pass's so far, then the last one's.
   std::size_t arrivals_ = 0;
 };

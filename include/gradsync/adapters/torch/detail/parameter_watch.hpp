@@ -13,16 +13,16 @@
 namespace gradsync::detail::autograd {
 
 /// A parameter as the caller lists it.
-struct Member {
+struct NamedParameter {
   std::string name;
   at::Tensor tensor;
   bool sparse = false;  ///< Its gradient is row-sparse, and stays so.
 };
 
 /// Notices what the user has done to a parameter since it was attached.
-class Watched {
+class ParameterWatch {
  public:
-  Watched(const Member& member, NodePointer accumulator)
+  ParameterWatch(const NamedParameter& member, NodePointer accumulator)
       : tensor_(member.tensor),
         accumulator_(std::move(accumulator)),
         layout_(accumulator_ ? Layout(tensor_) : Layout()),
@@ -36,6 +36,10 @@ class Watched {
   /// Throws if its gradient would no longer reach us, or fit. PyTorch gives a parameter a new
   /// accumulator when its dtype or device changes.
   void require_attached() const {
+    if (values_ != nullptr && tensor_.const_data_ptr() != values_) {
+      refuse(
+          "was given other memory, so check_replicas_every cannot read it. Copy into it instead.");
+    }
     if (!tensor_.requires_grad()) return;
     if (!accumulator_) {
       refuse(
@@ -50,14 +54,23 @@ class Watched {
     }
   }
 
+  /// The address of its values, which must not change from now on. Null if they have gaps, or
+  /// another type than the gradient.
+  void* fix_values() {
+    const bool same_type =
+        tensor_.grad_dtype().value_or(tensor_.scalar_type()) == tensor_.scalar_type();
+    if (same_type && layout_.describes(tensor_)) values_ = view_of(tensor_).data;
+    return values_;
+  }
+
   /// Whether its values were written to since the last call.
   bool was_updated() {
     const std::int64_t version = version_of(tensor_);
     return std::exchange(version_, version) != version;
   }
 
-  /// Counts a step. Freezing moves memory, so a parameter that is switched on and off keeps its
-  /// own.
+  /// Once a step: passes `requires_grad` on to the reducer. Freezing moves memory, so it waits a
+  /// few steps, in case the parameter is only being switched off and on.
   void follow_freezing(ReducerBase& reducer, ParamId id) {
     const bool before = steps_frozen_ == patience;
     steps_frozen_ = tensor_.requires_grad() ? 0 : std::min(steps_frozen_ + 1, patience);
@@ -82,6 +95,7 @@ class Watched {
 
   at::Tensor tensor_;
   NodePointer accumulator_;
+  void* values_ = nullptr;
   std::int64_t version_ = 0;
   int steps_frozen_ = tensor_.requires_grad() ? 0 : patience;
   Layout layout_;

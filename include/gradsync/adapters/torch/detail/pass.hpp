@@ -1,27 +1,32 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
+#include "gradsync/adapter_access.hpp"
 #include "gradsync/adapters/torch/detail/deferred_sources.hpp"
 #include "gradsync/adapters/torch/detail/tensor.hpp"
-#include "gradsync/reducer.hpp"
 
 namespace gradsync::detail::autograd {
 
 /// Where the user finds a gradient.
-enum class Place : std::uint8_t {
+enum class GradientMode : std::uint8_t {
   view,       ///< `.grad` is the reducer's own memory.
   copy,       ///< `.grad` is an ordinary tensor, which the reducer holds on to only in backward.
   main_grad,  ///< `.grad` stays empty, and the reducer's memory has a name of its own.
 };
 
-/// What the gradients of one reducer share.
+/// What the gradients of one reducer know of the backward pass that is running.
 struct Pass {
   ReducerBase* reducer = nullptr;
+  AdapterAccess* access = nullptr;
   at::Device device = at::kCPU;
-  Place place = Place::view;
+  GradientMode mode = GradientMode::view;
   bool reduces = false;  ///< Otherwise the pass only accumulates.
-  DeferredCopies deferred{};
+  bool ordered = false;  ///< Another collective can make a bucket leave before it is ready.
+  DeferredSources deferred{};
+  /// A parameter whose `.grad` was written to when its bucket may have been in flight.
+  std::optional<ParamId> raced{};
 
   [[nodiscard]] Stream stream() const { return current_stream(device); }
 };

@@ -10,10 +10,10 @@
 
 namespace gradsync::detail::autograd {
 
-/// How an attachment is set up. Each callback is optional.
+/// How an `AutogradReducer` is set up. Each callback is optional.
 struct Settings {
   Options options{};
-  Place place = Place::view;
+  GradientMode mode = GradientMode::view;
   bucketing::Any bucketing = bucketing::ByArrival{};
   wire::Any wire{};
   /// The wire uses a channel that others use too, so its collectives need an order among theirs.

@@ -18,10 +18,10 @@
 namespace gradsync::detail::autograd {
 
 /// The parameters with sparse gradients. Autograd accumulates those, and they travel after a step.
-class Tables {
+class SparseTables {
  public:
   /// Collective. It borrows `tables`.
-  Tables(Channel& channel, std::span<const NamedTensor> tables, const Options& options)
+  SparseTables(Channel& channel, std::span<const NamedTensor> tables, const Options& options)
       : channel_(channel), tables_(tables) {
     require_alike(channel, tables);
     if (tables.empty()) return;
@@ -31,14 +31,14 @@ class Tables {
       if (table.is_complex()) shape.push_back(2);
       described.push_back({name, shape, *floating_type(table.scalar_type())});
     }
-    reducer_.emplace(std::move(described), Borrowed(channel),
+    reducer_.emplace(std::move(described), BorrowedChannel(channel),
                      SparseOptions{.reduction = options.reduction, .wait = options.wait});
   }
 
   /// Collective: replaces each `.grad` with the reduction of all ranks' own.
   void reduce(double weight, std::uint64_t step) {
     if (!reducer_) return;
-    channel_.begin({"the sparse gradients", step});
+    channel_.label({"the sparse gradients", step});
     const Stream stream = current_stream(tables_.front().tensor.device());
     for (ParamId id = 0; id < tables_.size(); ++id) add(id, stream);
     reducer_->set_weight(weight);

@@ -36,7 +36,7 @@ class SyncChoice {
 /// A step's tag: what this rank has done with the step before. If one rank has run its optimizer
 /// while another is still adding to the same gradients, their backward passes have slipped apart.
 /// So have they if one has run it on gradients that no step has just produced.
-class Progress {
+class LoopProgress {
  public:
   void note_update() noexcept { updated_ = true; }
   void note_accumulation() noexcept { went_on_ = true; }

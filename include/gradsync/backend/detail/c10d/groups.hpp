@@ -22,26 +22,26 @@
 namespace gradsync::detail {
 
 /// The private c10d groups of one channel, and waits on their work that end with a typed error.
-class Links {
+class C10dGroups {
  public:
   using Group = c10::intrusive_ptr<c10d::Backend>;
-  using Connect = std::function<Group(const Board::Store& store, int rank, int size,
+  using Connect = std::function<Group(const Rendezvous::Store& store, int rank, int size,
                                       std::chrono::milliseconds timeout)>;
 
-  Links(Board::Store store, int rank, int size, Connect connect)
-      : board_(std::move(store), rank),
+  C10dGroups(Rendezvous::Store store, int rank, int size, Connect connect)
+      : rendezvous_(std::move(store), rank),
         connect_(std::move(connect)),
         rank_(rank),
         everyone_(static_cast<std::size_t>(size)) {
     std::iota(everyone_.begin(), everyone_.end(), 0);
   }
-  Links(const Links&) = delete;
-  Links& operator=(const Links&) = delete;
+  C10dGroups(const C10dGroups&) = delete;
+  C10dGroups& operator=(const C10dGroups&) = delete;
 
-  ~Links() {
+  ~C10dGroups() {
     // Pending work cannot be cancelled, and a group's destructor would wait for it.
     if (pending_) {
-      for (auto& entry : groups_) (void)entry.second.release();
+      for (auto& entry : connected_) (void)entry.second.release();
       // NOLINTNEXTLINE(bugprone-unused-return-value): its thread may be waiting in a group.
       (void)dissemination_.release();
     }
@@ -50,20 +50,20 @@ class Links {
   [[nodiscard]] std::span<const int> everyone() const noexcept { return everyone_; }
 
   /// Another set of groups with the same ranks, not yet open.
-  [[nodiscard]] std::unique_ptr<Links> duplicate() const {
-    return std::make_unique<Links>(board_.store(), rank_, size(), connect_);
+  [[nodiscard]] std::unique_ptr<C10dGroups> duplicate() const {
+    return std::make_unique<C10dGroups>(rendezvous_.store(), rank_, size(), connect_);
   }
 
   void open(Watch& watch) {
-    translated([&] { board_.claim(size(), [&] { poll(watch); }); });
+    translated([&] { rendezvous_.claim(size(), [&] { poll(watch); }); });
     (void)group(everyone_, watch);
   }
 
   /// The group of these ranks, which connect when they first ask for it.
   c10d::Backend& group(std::span<const int> ranks, Watch& watch) {
     const auto known = std::ranges::find_if(
-        groups_, [&](const auto& entry) { return std::ranges::equal(entry.first, ranks); });
-    if (known != groups_.end()) return *known->second;
+        connected_, [&](const auto& entry) { return std::ranges::equal(entry.first, ranks); });
+    if (known != connected_.end()) return *known->second;
 
     const std::string name =
         ranks.size() == everyone_.size()
@@ -72,17 +72,17 @@ class Links {
     Group made;
     translated([&] {
       // Connecting cannot be interrupted, so it starts only when everyone is known to be there.
-      if (name != "all") board_.meet("here/" + name, ranks, [&] { poll(watch); });
+      if (name != "all") rendezvous_.meet("here/" + name, ranks, [&] { poll(watch); });
       // The margin lets the deadline end a wait before the group's own timeout does.
       const Seconds timeout = std::min(watch.options().deadline, Seconds(2e6)) + Seconds(10);
-      made = connect_(
-          c10::make_intrusive<c10d::PrefixStore>(cat(board_.prefix(), "/", name), board_.store()),
-          static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
-          static_cast<int>(ranks.size()),
-          std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+      made = connect_(c10::make_intrusive<c10d::PrefixStore>(cat(rendezvous_.prefix(), "/", name),
+                                                             rendezvous_.store()),
+                      static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
+                      static_cast<int>(ranks.size()),
+                      std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
     });
     if (!made) throw UsageError("the function that connects a c10d group returned none.");
-    return *groups_.emplace_back(std::vector<int>(ranks.begin(), ranks.end()), made).second;
+    return *connected_.emplace_back(std::vector<int>(ranks.begin(), ranks.end()), made).second;
   }
 
   /// Starts work with `start()`, and waits for it.
@@ -111,17 +111,19 @@ class Links {
   }
 
   /// Throws if a peer has left a notice. Short waits, which are nearly all, do not ask the store.
-  void heed_notice() {
+  void check_notice() {
     if (Clock::now() - polled_ < Seconds(0.2)) return;
     polled_ = Clock::now();
-    if (const auto notice = board_.read(Seconds(0.02))) obey(*notice);
+    if (const auto notice = rendezvous_.read(Seconds(0.02))) throw_for(*notice);
   }
 
-  void abort(std::string_view reason) noexcept { board_.post(Board::Notice::left, reason); }
+  void abort(std::string_view reason) noexcept {
+    rendezvous_.post(Rendezvous::Notice::left, reason);
+  }
 
   std::vector<int> roll_call() {
-    board_.post(Board::Notice::timed_out);
-    return board_.roll_call(size());
+    rendezvous_.post(Rendezvous::Notice::timed_out);
+    return rendezvous_.roll_call(size());
   }
 
  private:
@@ -150,36 +152,36 @@ class Links {
 
   void poll(Watch& watch) {
     watch.check();
-    heed_notice();
+    check_notice();
   }
 
   [[noreturn]] void disconnected(const std::string& cause) {
-    board_.post(Board::Notice::disconnected, cause);
-    (void)board_.read(Seconds(0.25));  // it may have been asked before the notice was left
-    obey(board_.read(Seconds(0.25))
-             .value_or(Board::Notice{Board::Notice::disconnected, rank_, cause}));
+    rendezvous_.post(Rendezvous::Notice::disconnected, cause);
+    (void)rendezvous_.read(Seconds(0.25));  // it may have been asked before the notice was left
+    throw_for(rendezvous_.read(Seconds(0.25))
+                  .value_or(Rendezvous::Notice{Rendezvous::Notice::disconnected, rank_, cause}));
   }
 
-  [[noreturn]] void obey(const Board::Notice& notice) {
-    if (notice.kind == Board::Notice::timed_out) {
+  [[noreturn]] void throw_for(const Rendezvous::Notice& notice) {
+    if (notice.kind == Rendezvous::Notice::timed_out) {
       throw TimeoutError("the deadline passed on a peer");
     }
-    if (notice.kind == Board::Notice::left) {
+    if (notice.kind == Rendezvous::Notice::left) {
       throw PeerError(cat("rank ", notice.rank, " left: ", notice.reason),
                       {.ranks = {notice.rank}});
     }
-    const std::vector<int> gone = board_.roll_call(size());
+    const std::vector<int> gone = rendezvous_.roll_call(size());
     throw PeerError(cat(gone.empty() ? "a rank" : rank_list(gone),
                         " went away without a word. Look at that side's log. Rank ", notice.rank,
                         " saw: ", notice.reason),
                     {.ranks = gone});
   }
 
-  Board board_;
+  Rendezvous rendezvous_;
   Connect connect_;
   int rank_;
   std::vector<int> everyone_;
-  std::vector<std::pair<std::vector<int>, Group>> groups_;
+  std::vector<std::pair<std::vector<int>, Group>> connected_;
   std::unique_ptr<Dissemination> dissemination_;
   Clock::time_point polled_ = Clock::now();
   bool pending_ = false;

@@ -12,19 +12,17 @@
 #include <string>
 #include <string_view>
 #include <thread>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/detail/c10d/store_thread.hpp"
 #include "gradsync/core/watch.hpp"
 
 namespace gradsync::detail {
 
-/// A channel's corner of a c10d store, where ranks meet and leave the news of a failure.
-///
-/// A store's calls block for minutes when the process that hosts it has stopped, so each one runs
-/// on a thread of its own, which is left behind if it does not return.
-class Board {
+/// A channel's keys in a c10d store: its ranks meet there, and post and read the notice of a
+/// failure.
+class Rendezvous {
  public:
   using Store = c10::intrusive_ptr<c10d::Store>;
 
@@ -36,7 +34,7 @@ class Board {
     std::string reason{};
   };
 
-  Board(Store store, int rank) : store_(std::move(store)), rank_(rank) {}
+  Rendezvous(Store store, int rank) : store_(std::move(store)), rank_(rank) {}
 
   [[nodiscard]] const Store& store() const noexcept { return store_; }
   /// What this channel's keys begin with. Empty before `claim`.
@@ -49,19 +47,19 @@ class Board {
   template <class Poll>
   void claim(int size, Poll poll) {
     std::int64_t number = 0;
-    for (auto nap = Seconds(0.001);; nap = std::min(2 * nap, pause)) {
-      auto answer = ask([store = store_, rank = rank_, size, known = number] {
-        const auto place = [](std::int64_t n, int r) { return cat(prefix_of(n), "/came/", r); };
+    for (auto interval = Seconds(0.001);; interval = std::min(2 * interval, pause)) {
+      auto answer = calls_.ask([store = store_, rank = rank_, size, known = number] {
+        const auto point = [](std::int64_t n, int r) { return cat(prefix_of(n), "/came/", r); };
         const auto all_came = [&](std::int64_t n) {
           std::vector<std::string> keys;
           keys.reserve(static_cast<std::size_t>(size));
-          for (int r = 0; r < size; ++r) keys.push_back(place(n, r));
+          for (int r = 0; r < size; ++r) keys.push_back(point(n, r));
           return store->check(keys);
         };
         // The count is read first, since a rank that has seen everyone may be at its next channel.
         const std::int64_t latest = store->add("gradsync/claims", known == 0 ? 1 : 0);
         if (known != 0 && all_came(known)) return std::pair(known, true);
-        if (latest != known) store->set(place(latest, rank), std::string("here"));
+        if (latest != known) store->set(point(latest, rank), std::string("here"));
         return std::pair(latest, false);
       });
       while (!ready(answer, pause)) poll();
@@ -70,25 +68,25 @@ class Board {
       prefix_ = prefix_of(number);
       if (met) return;
       poll();
-      std::this_thread::sleep_for(nap);
+      std::this_thread::sleep_for(interval);
     }
   }
 
-  /// Returns once each of `ranks` has come to `place`. It calls `poll` while it waits.
+  /// Returns once each of `ranks` has come to `point`. It calls `poll` while it waits.
   template <class Poll>
-  void meet(const std::string& place, std::span<const int> ranks, Poll poll) {
+  void meet(const std::string& point, std::span<const int> ranks, Poll poll) {
     std::vector<std::string> keys;
-    for (const int rank : ranks) keys.push_back(key(place, rank));
-    auto done = ask([store = store_, mine = key(place, rank_), keys] {
+    for (const int rank : ranks) keys.push_back(key(point, rank));
+    auto done = calls_.ask([store = store_, mine = key(point, rank_), keys] {
       store->set(mine, std::string("here"));
       return store->check(keys);
     });
-    for (auto nap = Seconds(0.001);; nap = std::min(2 * nap, pause)) {
+    for (auto interval = Seconds(0.001);; interval = std::min(2 * interval, pause)) {
       while (!ready(done, pause)) poll();
       if (done.get()) return;
       poll();
-      std::this_thread::sleep_for(nap);
-      done = ask([store = store_, keys] { return store->check(keys); });
+      std::this_thread::sleep_for(interval);
+      done = calls_.ask([store = store_, keys] { return store->check(keys); });
     }
   }
 
@@ -97,9 +95,9 @@ class Board {
     if (prefix_.empty() || std::exchange(posted_, true)) return;
     try {
       std::string text = cat(std::string(1, kind), rank_, " ", reason.substr(0, 1024));
-      (void)ready(ask([store = store_, name = notice_key(), text = std::move(text)] {
-                    return store->compareSet(name, std::string(), text);
-                  }),
+      (void)ready(calls_.ask([store = store_, name = notice_key(), text = std::move(text)] {
+        return store->compareSet(name, std::string(), text);
+      }),
                   Seconds(0.1));
     } catch (...) {
       // Without a store, the peers learn of the failure from their deadline.
@@ -110,7 +108,7 @@ class Board {
   std::optional<Notice> read(Seconds patience) {
     if (prefix_.empty()) return std::nullopt;
     if (!reading_.valid()) {
-      reading_ = ask([store = store_, name = notice_key()] {
+      reading_ = calls_.ask([store = store_, name = notice_key()] {
         return store->check({name}) ? store->get_to_str(name) : std::string();
       });
     }
@@ -131,7 +129,7 @@ class Board {
     std::vector<std::string> keys;
     keys.reserve(static_cast<std::size_t>(size));
     for (int rank = 0; rank < size; ++rank) keys.push_back(key("roll", rank));
-    auto missing = ask([store = store_, mine = key("roll", rank_), keys] {
+    auto missing = calls_.ask([store = store_, mine = key("roll", rank_), keys] {
       store->set(mine, std::string("here"));
       const auto limit = Clock::now() + Seconds(0.9);
       while (!store->check(keys) && Clock::now() < limit) std::this_thread::sleep_for(pause);
@@ -151,14 +149,6 @@ class Board {
  private:
   static constexpr Seconds pause{0.02};
 
-  template <class Call>
-  static std::future<std::invoke_result_t<Call>> ask(Call call) {
-    std::packaged_task<std::invoke_result_t<Call>()> task(std::move(call));
-    auto answer = task.get_future();
-    std::thread(std::move(task)).detach();
-    return answer;
-  }
-
   template <class T>
   static bool ready(const std::future<T>& answer, Seconds patience) {
     return answer.wait_for(patience) == std::future_status::ready;
@@ -166,11 +156,12 @@ class Board {
 
   static std::string prefix_of(std::int64_t number) { return cat("gradsync/", number); }
 
-  [[nodiscard]] std::string key(const std::string& place, int rank) const {
-    return cat(prefix_, "/", place, "/", rank);
+  [[nodiscard]] std::string key(const std::string& point, int rank) const {
+    return cat(prefix_, "/", point, "/", rank);
   }
   [[nodiscard]] std::string notice_key() const { return prefix_ + "/notice"; }
 
+  StoreThread calls_;
   Store store_;
   int rank_;
   std::string prefix_;

@@ -11,10 +11,10 @@
 
 namespace gradsync::detail {
 
-/// Calls `visit(index, offset, count)` for each stretch of part `part` out of `parts` nearly equal
+/// Calls `visit(index, offset, count)` for each segment of part `part` out of `parts` nearly equal
 /// parts of the views, taken end to end. Parts begin at multiples of 64 elements.
 template <class Visit>
-void for_each_stretch(std::span<const View> views, int part, int parts, Visit visit) {
+void for_each_segment(std::span<const View> views, int part, int parts, Visit visit) {
   std::size_t total = 0;
   for (const View& view : views) total += view.count;
   const auto shares = static_cast<std::size_t>(parts);
@@ -28,16 +28,22 @@ void for_each_stretch(std::span<const View> views, int part, int parts, Visit vi
   }
 }
 
+[[noreturn]] inline void throw_different_collectives() {
+  throw MismatchError(
+      "the ranks are in different collectives. Check that every rank makes the same collective "
+      "calls, and finishes the same number of steps");
+}
+
 /// One rank's share of the collectives among ranks that can address each other's memory. The caller
 /// puts a barrier before and after each. `peer(rank, index)` is where that rank's view `index`
 /// lies.
-class Direct {
+class PeerCollectives {
  public:
-  Direct() = default;
-  Direct(int rank, int size)
+  PeerCollectives() = default;
+  PeerCollectives(int rank, int size)
       : rank_(rank), size_(size), addresses_(static_cast<std::size_t>(size)) {}
 
-  /// Sums a stretch of view `index` over the ranks, into every rank's memory or only this one's.
+  /// Sums a segment of view `index` over the ranks, into every rank's memory or only this one's.
   template <class Peer>
   void sum(Peer peer, std::size_t index, std::size_t offset, std::size_t count, DType dtype,
            double scale, bool share) {
@@ -53,7 +59,7 @@ class Direct {
   template <class Peer>
   void all_reduce(Peer peer, std::span<const View> views, double scale) {
     if (size_ == 1 && scale == 1) return;
-    for_each_stretch(views, rank_, size_, [&](std::size_t i, std::size_t offset, std::size_t n) {
+    for_each_segment(views, rank_, size_, [&](std::size_t i, std::size_t offset, std::size_t n) {
       sum(peer, i, offset, n, views[i].dtype, scale, true);
     });
   }
@@ -89,7 +95,7 @@ class Direct {
   /// ORs `words`, a view of 64-bit integers, over the ranks.
   template <class Peer>
   void combine_bits(Peer peer, View words) const {
-    for_each_stretch({&words, 1}, rank_, size_, [&](std::size_t, std::size_t first, std::size_t n) {
+    for_each_segment({&words, 1}, rank_, size_, [&](std::size_t, std::size_t first, std::size_t n) {
       auto* mine = static_cast<std::uint64_t*>(words.data) + first;
       const auto of = [&](int r) { return static_cast<std::uint64_t*>(peer(r, 0)) + first; };
       for (int r = 0; r < size_; ++r) {

@@ -63,19 +63,19 @@ inline void pause_after(Clock::duration waited) {
 
 /// A private communicator: messages with a deadline, and the notices by which ranks tell each
 /// other of an abort or a roll call.
-class MpiLink {
+class MpiConnection {
  public:
   /// Data goes `outbound` to the rank that sums it, and the result comes back `inbound`.
   enum Tag : int { outbound, inbound, control, notice };
 
-  explicit MpiLink(MPI_Comm parent) : parent_(parent) {
+  explicit MpiConnection(MPI_Comm parent) : parent_(parent) {
     require_mpi(MPI_Comm_rank(parent, &rank_), "MPI_Comm_rank");
     require_mpi(MPI_Comm_size(parent, &size_), "MPI_Comm_size");
   }
-  MpiLink(const MpiLink&) = delete;
-  MpiLink& operator=(const MpiLink&) = delete;
+  MpiConnection(const MpiConnection&) = delete;
+  MpiConnection& operator=(const MpiConnection&) = delete;
 
-  ~MpiLink() {
+  ~MpiConnection() {
     // After a failure the communicator stays: the next one would get its context id, and with that
     // the messages that are still on their way.
     if (!open_ || failed_ || !mpi_is_running()) return;
@@ -175,11 +175,12 @@ class MpiLink {
     fail();
     if (!open_ || !mpi_is_running() || std::exchange(answered_, true)) return;
     read_notices();
-    Notice& farewell = pinned_->answer;
-    farewell = departure_.value_or(Notice{Notice::left, rank_, 0, {}});
-    if (!departure_) (void)reason.copy(farewell.reason.data(), farewell.reason.size() - 1);
-    farewell.completed = completed_;
-    MpiRequests requests = announce(farewell);
+    Notice& notice_to_send = pinned_->answer;
+    notice_to_send = departure_.value_or(Notice{Notice::left, rank_, 0, {}});
+    if (!departure_)
+      (void)reason.copy(notice_to_send.reason.data(), notice_to_send.reason.size() - 1);
+    notice_to_send.completed = completed_;
+    MpiRequests requests = announce(notice_to_send);
     deliver(requests, Seconds(0.05), [] { return true; });
   } catch (...) {
     // The peers learn of it at their deadline.

@@ -9,7 +9,7 @@
 
 namespace gradsync::detail {
 
-/// The bytes `[begin, end)` of a `Strand`.
+/// The bytes `[begin, end)` of a `ViewSequence`.
 struct ByteRange {
   std::size_t begin = 0;
   std::size_t end = 0;
@@ -25,9 +25,9 @@ struct ByteRange {
 };
 
 /// Host views, addressed as one run of bytes. Looking up a range near the last one is O(1).
-class Strand {
+class ViewSequence {
  public:
-  explicit Strand(std::span<const View> views) noexcept : views_(views) {
+  explicit ViewSequence(std::span<const View> views) noexcept : views_(views) {
     for (const View& view : views) bytes_ += view.bytes();
   }
 

@@ -29,7 +29,7 @@ class MpiWindow {
   /// One round's share of the window.
   struct Round {
     /// Received bytes that have yet to be copied out of scratch.
-    struct Landing {
+    struct StagedRange {
       ByteRange range;
       const std::byte* from;
     };
@@ -37,11 +37,12 @@ class MpiWindow {
     std::byte* in = nullptr;
     std::byte* out = nullptr;
     MpiRequests requests;
-    std::vector<Landing> landings;
+    std::vector<StagedRange> staged;
   };
 
-  MpiWindow(MpiLink& link, std::size_t chunk_bytes) : link_(link), chunk_bytes_(chunk_bytes) {
-    const auto ranks = static_cast<std::size_t>(link.size());
+  MpiWindow(MpiConnection& connection, std::size_t chunk_bytes)
+      : connection_(connection), chunk_bytes_(chunk_bytes) {
+    const auto ranks = static_cast<std::size_t>(connection.size());
     const std::size_t area = std::max(chunk_bytes, ranks * chunk_among(ranks));
     scratch_ = host_device().allocate(2 * depth * area);
     auto* next = static_cast<std::byte*>(scratch_.get());
@@ -50,7 +51,7 @@ class MpiWindow {
       round.out = next + area;
       next += 2 * area;
       round.requests.reserve(2 * ranks);
-      round.landings.reserve(ranks);
+      round.staged.reserve(ranks);
     }
   }
 
@@ -59,7 +60,7 @@ class MpiWindow {
 
   /// The size of a message in a round that has one for each of `ranks`: a multiple of 64.
   [[nodiscard]] std::size_t chunk_among(std::size_t ranks) const noexcept {
-    const auto all = static_cast<std::size_t>(link_.size());
+    const auto all = static_cast<std::size_t>(connection_.size());
     const auto fitting = [&](std::size_t n) {
       return std::clamp<std::size_t>(round_bytes / n / 64 * 64, 64, chunk_bytes_);
     };
@@ -74,8 +75,8 @@ class MpiWindow {
   }
 
   /// The range's own address if MPI may have it, or else null.
-  [[nodiscard]] std::byte* lend(Strand& strand, ByteRange range) const noexcept {
-    std::byte* data = strand.find(range);
+  [[nodiscard]] std::byte* lend(ViewSequence& sequence, ByteRange range) const noexcept {
+    std::byte* data = sequence.find(range);
     const auto address = reinterpret_cast<std::uintptr_t>(data);
     const bool ours = std::any_of(blocks_.begin(), blocks_.end(), [&](const Block& block) {
       return address >= block.address && address + range.size() <= block.address + block.bytes &&
@@ -85,31 +86,31 @@ class MpiWindow {
   }
 
   /// The range in memory that MPI may have: where it is, or else a copy in `stage`.
-  std::byte* present(Strand& strand, ByteRange range, std::byte* stage) const noexcept {
-    if (std::byte* data = lend(strand, range)) return data;
-    strand.read(range, stage);
+  std::byte* present(ViewSequence& sequence, ByteRange range, std::byte* stage) const noexcept {
+    if (std::byte* data = lend(sequence, range)) return data;
+    sequence.read(range, stage);
     return stage;
   }
 
-  /// Receives a range, through `stage` if need be. `complete` puts it in its place.
-  void receive(Round& round, Strand& strand, ByteRange range, std::byte* stage, int peer,
-               MpiLink::Tag tag) {
-    std::byte* data = lend(strand, range);
-    if (data == nullptr) round.landings.push_back({range, stage});
-    link_.receive(data == nullptr ? stage : data, range.size(), peer, tag, round.requests);
+  /// Receives a range, through `stage` if need be. `complete` copies it out of there.
+  void receive(Round& round, ViewSequence& sequence, ByteRange range, std::byte* stage, int peer,
+               MpiConnection::Tag tag) {
+    std::byte* data = lend(sequence, range);
+    if (data == nullptr) round.staged.push_back({range, stage});
+    connection_.receive(data == nullptr ? stage : data, range.size(), peer, tag, round.requests);
   }
 
   /// Waits for a round's messages, and copies those that were staged into `target`.
-  void complete(Round& round, Strand& target, Watch& watch) {
-    link_.wait(round.requests, watch);
-    for (const auto& [range, from] : round.landings) target.write(range, from);
-    round.landings.clear();
+  void complete(Round& round, ViewSequence& target, Watch& watch) {
+    connection_.wait(round.requests, watch);
+    for (const auto& [range, from] : round.staged) target.write(range, from);
+    round.staged.clear();
   }
 
   /// Runs `count` rounds of up to two exchanges each: `first(round, index)` posts one, and when
   /// that is complete, `second(round, index)` may post another.
   template <class First, class Second>
-  void pipeline(std::size_t count, Strand& target, Watch& watch, First first, Second second) {
+  void pipeline(std::size_t count, ViewSequence& target, Watch& watch, First first, Second second) {
     const auto round = [&](std::size_t index) -> Round& { return rounds_[index % depth]; };
     for (std::size_t i = 0; i < count + (2 * lead); ++i) {
       if (i < count) first(round(i), i);
@@ -139,7 +140,7 @@ class MpiWindow {
     std::size_t bytes;
   };
 
-  MpiLink& link_;
+  MpiConnection& connection_;
   std::size_t chunk_bytes_;
   Buffer scratch_;
   std::array<Round, depth> rounds_;

@@ -29,15 +29,15 @@ inline std::string host_name() {
   return gethostname(text.data(), text.size() - 1) == 0 ? text.data() : "";
 }
 
-/// One rank's place among the hosts.
+/// Which ranks share a host, as one rank sees it.
 struct HostMap {
   std::vector<int> neighbours;  ///< The ranks of this host, ascending, this one included.
-  int seat = 0;                 ///< This rank's position among them.
+  int local_rank = 0;           ///< This rank's position among them.
   std::size_t hosts = 1;
-  /// The ranks on each host that sum across hosts: as many as the smallest host has.
-  int lanes = 1;
-  /// The ranks with this seat, one from each host, ascending. Empty if the seat is not a lane.
-  std::vector<int> lane;
+  /// How many ranks of each host sum across hosts: as many as the smallest host has.
+  int senders = 1;
+  /// The ranks with this local rank, one from each host, ascending. Empty unless this is a sender.
+  std::vector<int> cross_host_ranks;
 
   HostMap() = default;
 
@@ -46,14 +46,16 @@ struct HostMap {
     std::map<std::uint64_t, std::vector<int>> ranks_of;
     for (std::size_t r = 0; r < keys.size(); ++r) ranks_of[keys[r]].push_back(static_cast<int>(r));
     neighbours = ranks_of[keys[static_cast<std::size_t>(rank)]];
-    seat = static_cast<int>(std::find(neighbours.begin(), neighbours.end(), rank) -
-                            neighbours.begin());
+    local_rank = static_cast<int>(std::find(neighbours.begin(), neighbours.end(), rank) -
+                                  neighbours.begin());
     hosts = ranks_of.size();
-    lanes = static_cast<int>(keys.size());
-    for (const auto& host : ranks_of) lanes = std::min(lanes, static_cast<int>(host.second.size()));
-    if (seat >= lanes) return;
-    for (const auto& host : ranks_of) lane.push_back(host.second[static_cast<std::size_t>(seat)]);
-    std::sort(lane.begin(), lane.end());
+    senders = static_cast<int>(keys.size());
+    for (const auto& host : ranks_of)
+      senders = std::min(senders, static_cast<int>(host.second.size()));
+    if (local_rank >= senders) return;
+    for (const auto& host : ranks_of)
+      cross_host_ranks.push_back(host.second[static_cast<std::size_t>(local_rank)]);
+    std::sort(cross_host_ranks.begin(), cross_host_ranks.end());
   }
 };
 

@@ -9,27 +9,27 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/adapter_access.hpp"
 #include "gradsync/adapters/torch/detail/tensor.hpp"
-#include "gradsync/reducer.hpp"
 
 namespace gradsync::detail::autograd {
 
 /// Lets backward passes be captured by `torch.cuda.graph`. A captured step must repeat the one
 /// before it. Its record is exchanged in the capture, so a replay needs no host.
-class GraphCapture {
+class CapturedPasses {
  public:
-  GraphCapture(ReducerBase& reducer, at::Device device)
-      : step_(Access::share(reducer)),
+  CapturedPasses(AdapterAccess reducer, at::Device device)
+      : reducer_(std::move(reducer)),
         device_(device),
-        outside_(step_->channel().device().outside_capture()) {
+        device_capture_(reducer_.channel().device().graph_capture()) {
     Orphans::instance().free_unneeded();
   }
-  GraphCapture(const GraphCapture&) = delete;
-  GraphCapture& operator=(const GraphCapture&) = delete;
+  CapturedPasses(const CapturedPasses&) = delete;
+  CapturedPasses& operator=(const CapturedPasses&) = delete;
 
   /// A graph may outlive its wrapper, and then keeps the reducer.
-  ~GraphCapture() {
-    if (has_graph()) Orphans::instance().add({std::move(step_), std::move(graphs_)});
+  ~CapturedPasses() {
+    if (has_graph()) Orphans::instance().add({reducer_, std::move(graphs_)});
   }
 
   /// Whether a pass has been captured in a graph that may still be replayed.
@@ -39,26 +39,26 @@ class GraphCapture {
   [[nodiscard]] bool active() const noexcept { return stream_.has_value(); }
 
   [[nodiscard]] bool is_wanted() const {
-    return outside_ != nullptr && outside_->is_capturing(current_stream(device_));
+    return device_capture_ != nullptr && device_capture_->is_capturing(current_stream(device_));
   }
 
   /// A pass begins on a stream that is being captured. The graph needs `memory` kept alive.
   void begin(bool reduces, Owner memory) {
-    Channel& channel = step_->channel();
-    if (!outside_->is_capturing(channel.stream())) {  // it is, after another pass in this graph
-      step_->finalizer().settle_residuals();  // the last step's, which no replay must repeat
+    Channel& channel = reducer_.channel();
+    if (!device_capture_->is_capturing(
+            channel.stream())) {       // it is, after another pass in this graph
+      reducer_.queue_deferred_work();  // the last step's, which no replay must repeat
       channel.drain();
     }
-    Owner scratch = step_->fix_addresses();
-    if (reduces) step_->pin();
-    pin_.reset(reduces ? step_.get() : nullptr);
+    Owner scratch = reducer_.fix_addresses();
+    pin_ = reduces ? reducer_.pin() : nullptr;
     std::erase_if(graphs_, [](const Graph& graph) { return !graph.alive(); });
     const c10::Stream stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
     graphs_.push_back(
-        {outside_->enter(current_stream(device_)), {std::move(scratch), std::move(memory)}});
+        {device_capture_->enter(current_stream(device_)), {std::move(scratch), std::move(memory)}});
     stream_ = stream;
     used_ = true;
-    if (reduces) step_->follow(current_stream(device_));
+    if (reduces) reducer_.follow(current_stream(device_));
   }
 
   /// Runs `work`, which ends a pass or its step. After an exception that happens off the capture.
@@ -71,10 +71,10 @@ class GraphCapture {
   /// A pass has ended, and its step if it had one.
   void end() {
     // A replay cannot do what the step before it has put off.
-    if (used_ && !step_->channel().failed()) settle();
+    if (used_ && !reducer_.channel().failed()) settle();
     if (!std::exchange(stream_, std::nullopt)) return;
     pin_.reset();
-    for (Owner& owner : outside_->leave(current_stream(device_))) {
+    for (Owner& owner : device_capture_->leave(current_stream(device_))) {
       graphs_.back().memory.push_back(std::move(owner));
     }
   }
@@ -92,7 +92,7 @@ class GraphCapture {
   class Orphans {
    public:
     struct Entry {
-      std::shared_ptr<Step> step;
+      AdapterAccess reducer;
       std::vector<Graph> graphs;
     };
 
@@ -118,26 +118,22 @@ class GraphCapture {
     std::vector<Entry> entries_;
   };
 
-  struct Unpin {
-    void operator()(Step* step) const noexcept { step->unpin(); }
-  };
-
   void settle() {
-    Channel& channel = step_->channel();
+    Channel& channel = reducer_.channel();
     try {
-      step_->finalizer().settle_residuals();
+      reducer_.queue_deferred_work();
       channel.device().order(channel.stream(), current_stream(device_));
     } catch (...) {
       channel.fail(std::current_exception());  // the reducer's next call throws it
     }
   }
 
-  std::shared_ptr<Step> step_;
+  AdapterAccess reducer_;
   at::Device device_;
-  OutsideCapture* outside_;
+  GraphCapture* device_capture_;
   std::vector<Graph> graphs_;
   std::optional<c10::Stream> stream_;  ///< While a pass is being captured: where it began.
-  std::unique_ptr<Step, Unpin> pin_;
+  Owner pin_;
   bool used_ = false;
 };
 

@@ -5,15 +5,15 @@
 
 #include "gradsync/core/view.hpp"
 
-namespace gradsync::detail {
+namespace gradsync {
 
 /// A device's part in a graph that a framework captures, and then replays with no call of ours.
-class OutsideCapture {
+class GraphCapture {
  public:
-  OutsideCapture() = default;
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  virtual ~OutsideCapture() = default;
+  GraphCapture() = default;
+  GraphCapture(const GraphCapture&) = delete;
+  GraphCapture& operator=(const GraphCapture&) = delete;
+  virtual ~GraphCapture() = default;
 
   [[nodiscard]] virtual bool is_capturing(Stream stream) const = 0;
 
@@ -25,4 +25,4 @@ class OutsideCapture {
   virtual std::vector<Owner> leave(Stream stream) = 0;
 };
 
-}  // namespace gradsync::detail
+}  // namespace gradsync

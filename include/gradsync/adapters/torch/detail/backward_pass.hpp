@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <utility>
+
+#include "gradsync/adapters/torch/detail/overlap.hpp"
+#include "gradsync/adapters/torch/detail/parameter_table.hpp"
+#include "gradsync/adapters/torch/detail/training_loop.hpp"
+
+namespace gradsync::detail::autograd {
+
+/// Takes one backward pass's gradients to the reducer: it brings `.grad` and the reducer into step
+/// before the pass, passes each accumulation on, and collects what is left at the end.
+class BackwardPass {
+ public:
+  BackwardPass(Pass& pass, ParameterTable& table, Overlap& overlap, LoopProgress& progress,
+               const Settings& settings)
+      : pass_(pass), table_(table), overlap_(overlap), progress_(progress), settings_(settings) {}
+
+  /// With `runs_backward` false, the gradients as they stand are this rank's part of a step.
+  void begin(bool reduces, bool runs_backward) {
+    ReducerBase& reducer = *pass_.reducer;
+    pass_.reduces = reduces;
+    pass_.deferred.clear();
+    pass_.raced.reset();
+    incomplete_ = table_.take_incomplete();
+    table_.begin_pass();
+    reducer.set_accumulating(true);  // what is there already says nothing of this pass's order
+    bool cleared = true;
+    table_.sweep([&](ParameterTable::Entry& entry, std::size_t /*index*/) {
+      auto& [parameter, dense] = entry;
+      parameter.require_attached();
+      cleared = cleared && !ParameterTable::shown(entry).defined();
+      if (reduces && parameter.was_updated()) progress_.note_update();
+      if (!dense) return;
+      dense->begin_pass();
+      if (reduces) parameter.follow_freezing(reducer, dense->memory().id());
+    });
+    if (cleared) progress_.note_cleared();
+    if (!reduces) return progress_.note_accumulation();
+    if (pass_.mode == GradientMode::main_grad && progress_.updated_without_clearing() &&
+        !std::exchange(warned_, true)) {
+      pass_.access->channel().warn(
+          "the parameters were updated, but their main grads were not cleared. An "
+          "optimizer's zero_grad does not reach them: call the wrapper's.");
+    }
+    reducer.set_accumulating(false);
+    reducer.set_tag(progress_.tag());
+    if (settings_.begin_step) settings_.begin_step();
+    overlap_.begin_step(runs_backward);
+  }
+
+  /// Whether the gradients hold a part of an earlier, accumulating pass that threw.
+  [[nodiscard]] bool incomplete() const noexcept { return incomplete_; }
+
+  bool before_accumulation(std::size_t index, const at::Tensor& incoming, bool hooked) {
+    table_.arrive(index);
+    const auto& dense = table_.entries()[index].dense;
+    return dense && dense->before_accumulation(incoming, hooked);
+  }
+
+  void after_accumulation(std::size_t index, const at::Tensor& incoming) {
+    const auto& dense = table_.entries()[index].dense;
+    if (!dense) return;
+    dense->after_accumulation(incoming,
+                              dense->lent() && (kernel_added(index) || !incoming.defined()));
+    if (!pass_.reduces) return;
+    overlap_.note_arrival(dense->memory().id());
+    pass_.deferred.for_each_copied([&](ParamId id) { table_.dense(id).note_copied(); });
+  }
+
+  /// Throws `UsageError` if the pass has done something that spoils its step.
+  void end(bool threw) {
+    const std::optional<ParamId> interrupted = pass_.reduces ? overlap_.end_pass() : std::nullopt;
+    table_.sweep([&](ParameterTable::Entry& entry, std::size_t index) {
+      const auto& dense = entry.dense;
+      if (!dense) return;
+      if (dense->lent() && pass_.reduces) overlap_.note_open_to_the_end(dense->memory().id());
+      if (dense->lent() && kernel_added(index)) dense->after_accumulation({}, true);
+      dense->end_pass(threw);
+    });
+    if (threw || !pass_.reduces) return;
+    refuse(interrupted,
+           "was being added to when a collective ran that earlier steps did not have there. Its "
+           "bucket had to leave first, so the step is abandoned. The next step can run.");
+    refuse(pass_.raced,
+           "had its .grad written to in backward, when that may have been on its way to other "
+           "ranks, so the step is abandoned. Write to it in the parameter's own hook, or after "
+           "backward.");
+  }
+
+ private:
+  bool kernel_added(std::size_t index) const {
+    return settings_.take_added_mark && settings_.take_added_mark(index);
+  }
+
+  void refuse(std::optional<ParamId> id, const char* what) const {
+    if (id) table_.entries()[table_.positions()[*id]].parameter.refuse(what);
+  }
+
+  Pass& pass_;
+  ParameterTable& table_;
+  Overlap& overlap_;
+  LoopProgress& progress_;
+  const Settings& settings_;
+  bool incomplete_ = false;
+  bool warned_ = false;
+};
+
+}  // namespace gradsync::detail::autograd
