@@ -201,8 +201,9 @@ SIM_EXPORT void sim_attach(const char* group_name, const char* unique_id) {
   ncclUniqueId id{};
   std::strncpy(id.internal, unique_id, sizeof(id.internal) - 1);
   const auto group = c10d::resolve_process_group(group_name);
-  group->setBackend(device_type, c10d::ProcessGroup::BackendType::CUSTOM,
-                    c10::make_intrusive<Collectives>(group->getRank(), group->getSize(), id));
+  const auto backend = c10::make_intrusive<Collectives>(group->getRank(), group->getSize(), id);
+  backend->setGroupUid(group_name);  // a group reads its name from one of its backends
+  group->setBackend(device_type, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
 
 }  // namespace sim::accelerator
