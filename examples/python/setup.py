@@ -39,9 +39,10 @@ def optimisation() -> str:
 
 def find_nccl() -> Path | None:
     """The copy that PyTorch loads comes first."""
-    places = [Path(torch.__file__).parent.parent / "nvidia" / "nccl"]
-    places += [Path(p) for p in (os.environ.get("NCCL_ROOT"), cpp_extension.CUDA_HOME, "/usr") if p]
-    return next((place for place in places if (place / "include" / "nccl.h").exists()), None)
+    folders = [Path(torch.__file__).parent.parent / "nvidia" / "nccl"]
+    roots = (os.environ.get("NCCL_ROOT"), cpp_extension.CUDA_HOME, "/usr")
+    folders += [Path(root) for root in roots if root]
+    return next((folder for folder in folders if (folder / "include" / "nccl.h").exists()), None)
 
 
 def why_not_cuda() -> str | None:

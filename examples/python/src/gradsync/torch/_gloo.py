@@ -118,15 +118,15 @@ def interfaces() -> list[Interface]:
         raise OSError(ctypes.get_errno(), "could not list the network interfaces")
     found = []
     try:
-        place = head.value
-        while place:
-            entry = _IfAddrs.from_address(place)
+        pointer = head.value
+        while pointer:
+            entry = _IfAddrs.from_address(pointer)
             family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
             if part := _ADDRESS_BYTES.get(family):
                 address = ipaddress.ip_address(ctypes.string_at(entry.address, part.stop)[part])
                 up = entry.flags & _IFF_UP_AND_RUNNING == _IFF_UP_AND_RUNNING
                 found.append(Interface(os.fsdecode(entry.name), address, up))
-            place = entry.next
+            pointer = entry.next
     finally:
         libc.freeifaddrs(head)
     return found
