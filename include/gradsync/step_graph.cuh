@@ -30,7 +30,7 @@ class StepGraph {
     if (device_ == nullptr) throw UsageError("a StepGraph needs a reducer on a GPU.");
     const detail::gpu::OnDevice on(device_->index());
     reducer.synchronize();
-    detail::together(core_->channel(), [&] {
+    detail::run_or_throw_on_all(core_->channel(), [&] {
       if (detail::gpu::is_default(stream))
         throw UsageError("the default stream cannot be captured.");
       pin_ = AdapterAccess(reducer).pin();
@@ -42,7 +42,7 @@ class StepGraph {
 
     const std::exception_ptr error = capture(stream, step);
     reducer.clear(stream);  // nothing has run
-    detail::together(core_->channel(), [&] {
+    detail::run_or_throw_on_all(core_->channel(), [&] {
       if (error) std::rethrow_exception(error);
     });
   }

@@ -67,7 +67,7 @@ TEST_CASE("an invalid plan fails the suite, and is a PlanError on every rank of 
            {"'a' has 10 elements in no bucket", [](Plan& plan) { plan.pop_back(); }},
            {"is empty", [](Plan& plan) { plan.emplace_back(); }},
            {"has parameter 3, but there are 3", [](Plan& plan) { plan[0][0].id = 3; }},
-           {"placed already", [](Plan& plan) { plan.push_back(plan[0]); }},
+           {"in a bucket already", [](Plan& plan) { plan.push_back(plan[0]); }},
            {"'b' has a piece of 64 elements at 64",
             [](Plan& plan) { std::swap(plan[1], plan[2]); }},
            {"'c' has a piece of 11 elements", [](Plan& plan) { ++plan[0][0].count; }},

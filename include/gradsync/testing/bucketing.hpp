@@ -86,10 +86,10 @@ inline Report check_bucketing(const bucketing::Any& policy,
   }
   detail::Examiner examiner;
   std::vector<Plan> plans;
-  examiner.rule("a plan covers what it is asked to place exactly once", [&] {
+  examiner.rule("a plan covers the parameters that it is given exactly once", [&] {
     for (const detail::PlanCase& one : cases) {
       examiner.setting("with ", one.order.size(), " of ", one.parameters.size(),
-                       " parameters to place");
+                       " parameters given");
       plans.push_back(policy.plan(one.input()));
       detail::check_plan(plans.back(), one.input());
     }

@@ -140,7 +140,7 @@ class BufferSet {
 
   /// Collective: checks the buffers, and that all ranks have the same. Returns the scratch's size.
   std::size_t agree() {
-    together(channel_, [&] { check_buffers(); });
+    run_or_throw_on_all(channel_, [&] { check_buffers(); });
     require_same(channel_, manifest_of({cat("a BufferSync of gradsync ", GRADSYNC_VERSION)}));
     Manifest manifest;
     manifest.describe = [&](std::size_t id) {

@@ -47,7 +47,7 @@ class BufferSums {
     }
     if (count_ == 0) return;
     sums_ = allocate_together(channel, count_ * sizeof(double));
-    together(channel, [&] {
+    run_or_throw_on_all(channel, [&] {
       kept_ = channel.device().allocate(kept_bytes);
       limbs_.resize(integers);
       now_.resize(packed_bytes_);

@@ -84,7 +84,7 @@ inline std::string broadcast_text(Channel& channel, int root, const std::string&
 }
 
 /// Runs `work` on every rank. If it throws anywhere, all throw the error of the lowest such rank.
-inline void together(Channel& channel, const std::function<void()>& work) {
+inline void run_or_throw_on_all(Channel& channel, const std::function<void()>& work) {
   enum Kind : std::uint64_t { none, usage, plan, resource, other };
   Kind kind = none;
   std::string message;
@@ -130,7 +130,7 @@ inline void together(Channel& channel, const std::function<void()>& work) {
 /// Memory from the backend on every rank, or a `ResourceError` on every rank.
 inline Buffer allocate_together(Channel& channel, std::size_t bytes) {
   Buffer buffer;
-  together(channel, [&] { buffer = channel.allocate(bytes); });
+  run_or_throw_on_all(channel, [&] { buffer = channel.allocate(bytes); });
   return buffer;
 }
 

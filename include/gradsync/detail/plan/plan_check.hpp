@@ -26,7 +26,7 @@ inline void check_plan(const Plan& plan, const PlanInput& input) {
       const Parameter& first = parameters[plan[b].front().id];
       if (left[piece.id] == 0) {
         refuse<PlanError>(parameter, "is in bucket ", b,
-                          " of the plan, but it is frozen, empty or placed already.");
+                          " of the plan, but it is frozen, empty or in a bucket already.");
       }
       const std::size_t next = parameter.count() - left[piece.id];
       if (piece.offset != next || piece.count == 0 || piece.count > left[piece.id]) {

@@ -111,7 +111,7 @@ class Contributions {
       state_.misuse(id, "is not a stable place. Call place first, or use add or slot.");
     }
     if (model_[id].frozen) state_.misuse(id, "is frozen. Unfreeze it and finish a step first.");
-    if (gradient.place == LocalGradients::Place::final)
+    if (gradient.place == LocalGradients::Place::declared_final)
       state_.misuse(id, "was declared final twice.");
     if (gradient.launched()) {
       state_.misuse(id, "was declared final after it was skipped and its bucket left.");

@@ -19,7 +19,8 @@ class Finalizer {
  public:
   Finalizer(const Model& model, Channel& channel, Schedule& schedule, const LocalGradients& local)
       : model_(model), channel_(channel), schedule_(schedule), local_(local) {
-    together(channel, [&] { squared_norm_ = channel.device().allocate(sizeof(double)); });
+    run_or_throw_on_all(channel,
+                        [&] { squared_norm_ = channel.device().allocate(sizeof(double)); });
   }
 
   /// Multiplies a step's gradients by `factor`. With `measure`, the same pass yields the norm.

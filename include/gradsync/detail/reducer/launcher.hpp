@@ -55,7 +55,7 @@ class Launcher {
     if (gradient.launched()) return true;  // by an earlier piece
     if (gradient.leased()) return false;
     if (!gradient.stable()) return forecast_.ready(id);
-    return gradient.place == LocalGradients::Place::final || forecast_.skipped(id);
+    return gradient.place == LocalGradients::Place::declared_final || forecast_.skipped(id);
   }
 
   /// Calls `visit(id)` for each piece of the buckets below `end` that have not been launched.

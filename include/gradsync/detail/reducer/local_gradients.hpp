@@ -31,8 +31,12 @@ class LocalGradients {
     launched,  ///< Its bucket has left, or it is frozen and has none.
     late,      ///< It has got a contribution since, which is in the side buffer.
   };
-  /// Whether the memory is a stable place, which the caller's kernels add to unannounced.
-  enum class Place : std::uint8_t { none, open, final };
+  /// A stable place is gradient memory that the caller's kernels add to without telling us.
+  enum class Place : std::uint8_t {
+    none,            ///< The memory is not one.
+    open,            ///< Kernels may still add to it.
+    declared_final,  ///< The caller has said that none will in this step.
+  };
 
   struct State {
     Content content = Content::empty;
@@ -62,8 +66,8 @@ class LocalGradients {
   LocalGradients(const LocalGradients&) = delete;
   LocalGradients& operator=(const LocalGradients&) = delete;
 
-  /// Queued work may still use the side buffers. The device keeps them until it is destroyed, and
-  /// freeing the schedule's memory has waited for all its streams by then.
+  /// Hands the side buffers to the device, since queued work may still use them. They are freed
+  /// with the device, after the schedule's destructor has waited for every stream.
   ~LocalGradients() {
     for (SideBuffer& side : sides_) {
       try {
@@ -104,8 +108,9 @@ class LocalGradients {
     order_stream(id, stream);
     State& state = states_[id];
     state.writer = std::this_thread::get_id();
-    if (state.launched()) return {id, side_view(id), stream, state.stage != Stage::late, true};
-    return {id, gradients_.view(id), stream, !state.filled() && !state.stable(), false};
+    const bool late = state.launched();
+    const bool is_first = late ? state.stage != Stage::late : !state.filled() && !state.stable();
+    return {id, late ? side_view(id) : gradients_.view(id), stream, is_first, late};
   }
 
   void end_write(const Lease& lease, bool written) {
@@ -133,7 +138,7 @@ class LocalGradients {
 
   void declare_final(ParamId id, Stream stream) {
     order_stream(id, stream);
-    states_[id].place = Place::final;
+    states_[id].place = Place::declared_final;
     fill(states_[id]);
   }
 
@@ -179,14 +184,14 @@ class LocalGradients {
   /// `zeros(id)` which of those have a gradient of zeros.
   template <class Present, class Zeros>
   void end_step(Present present, Zeros zeros) {
-    constexpr std::uint8_t steps_kept = 16;  // a parameter that was late once often is again
+    constexpr std::uint8_t steps_kept = 16;  // a late parameter is likely to be late again soon
     zeroings_.clear();
     for (ParamId id = 0; id < states_.size(); ++id) {
       const State& state = states_[id];
       SideBuffer& side = sides_[id];
       if (side.memory) side.idle_steps = state.stage == Stage::late ? 0 : side.idle_steps + 1;
       if (side.idle_steps == steps_kept) release(side);
-      reset(id, present(id), state.stable());
+      reset(id, present(id), state.stable());  // `state` is the next step's from here on
       if (state.filled() ? zeros(id) : state.stable() && !model_[id].frozen) add_zeroing(id);
     }
     run_zeroings(communication_);

@@ -53,7 +53,7 @@ class ParameterSync {
     });
   }
 
-  /// The caller has entered between steps.
+  /// Call it between steps, with the reducer's lock held.
   void check_replicas(const StepState::Lock& /*held*/, Stream stream) {
     model_.require_values("check_replicas");
     state_.label("the replica check");

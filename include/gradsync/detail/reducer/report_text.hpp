@@ -12,7 +12,7 @@ namespace gradsync::detail {
 inline std::string outcome_text(const StepReport& report) {
   switch (report.outcome) {
     case Outcome::reduced: return cat("reduced, total weight ", report.total_weight);
-    case Outcome::no_weight: return "no rank had a weight";
+    case Outcome::no_weight: return "not reduced, since the ranks' weights sum to zero";
     case Outcome::all_joined: return "every rank is out of data";
     case Outcome::rejected: return "rejected";
     case Outcome::abandoned: break;
@@ -50,11 +50,11 @@ inline std::string explain(const StepReport& report, std::span<const Parameter> 
   if (held) {
     text += report.step == 0 ? "  The first step has no forecast, so its buckets wait for finish.\n"
                              : "  A bucket waited for finish. If you know that a parameter will "
-                               "not come, skip it.\n";
+                               "not come, call skip() for it.\n";
   }
   if (!report.late.empty()) {
     text += cat("  late: ", names(report.late),
-                ". If that is usual, say how often they come with expect.\n");
+                ". If that is usual, call expect() with their number of contributions.\n");
   }
   if (!report.unused.empty()) {
     text += cat("  unused: ", names(report.unused), ". If they are never used, freeze them.\n");

@@ -27,7 +27,7 @@ class Schedule {
   struct Entry {
     FlatLayout layout;
     BucketShape shape;
-    std::vector<View> runs;
+    std::vector<View> runs;  ///< Its gradient memory, with adjacent pieces merged.
     bool dormant = false;
   };
 
@@ -62,7 +62,7 @@ class Schedule {
       if (!model_[id].frozen && model_.count(id) > 0) live.push_back(id);
     }
     Plan plan;
-    together(channel_, [&] {
+    run_or_throw_on_all(channel_, [&] {
       const PlanInput input{model_.parameters(), model_.accumulation(), live};
       plan = bucketing_.plan(input);
       check_plan(plan, input);
@@ -101,7 +101,8 @@ class Schedule {
     steps_unused_ = std::move(history.steps_unused);
   }
 
-  /// Takes the parameters that any rank used in a step that was reduced.
+  /// Takes the parameters that any rank used in a step that was reduced. Steps spent frozen do not
+  /// count as unused.
   void note_use(Bits used) {
     for (ParamId id = 0; id < model_.size(); ++id) {
       steps_unused_[id] = used[id] || model_[id].frozen ? 0 : steps_unused_[id] + 1;
@@ -132,13 +133,14 @@ class Schedule {
 
  private:
   void lay_out() {
-    // Repairs and broadcasts go through the scratch a part at a time, so they need only a little.
-    // On a GPU each part costs three launches, so a large model gets longer parts.
-    constexpr std::size_t little = std::size_t{4} << 20U;
+    // Broadcasts and the reduction of late gradients go through the scratch a part at a time. On a
+    // GPU each part costs three launches, so a large model gets longer parts.
+    constexpr std::size_t shortest_part = std::size_t{4} << 20U;
+    constexpr std::size_t alignment_slack = std::size_t{16} * 64;  // for 16 arrays of a wire's
     std::size_t needed = 4096;
     for (ParamId id = 0; id < model_.size(); ++id) needed += model_.gradient_bytes(id);
-    const std::size_t most = model_.memory() == Memory::host ? little : 8 * little;
-    needed = std::min(needed, std::clamp(needed / 64, little, most));
+    const std::size_t longest_part = shortest_part * (model_.memory() == Memory::host ? 1 : 8);
+    needed = std::min(needed, std::clamp(needed / 64, shortest_part, longest_part));
 
     const auto ranks = static_cast<std::size_t>(channel_.size());
     const std::size_t alignment = std::max<std::size_t>(wire_.traits().alignment, 1);
@@ -151,7 +153,7 @@ class Schedule {
       entry.shape = {entry.layout.count(), model_.accumulation()[first], entry.layout.bounds,
                      model_.sharded()};
       entry.runs = gradients_.runs(plan_[b]);
-      needed = std::max(needed, wire_.scratch_bytes(entry.shape) + (std::size_t{16} * 64));
+      needed = std::max(needed, wire_.scratch_bytes(entry.shape) + alignment_slack);
       if (model_.sharded()) {  // for all-gathering the values
         needed = std::max(needed, entry.shape.count * size_of(model_.dtype(first)));
       }

@@ -62,7 +62,7 @@ inline Model agreed_model(std::vector<Parameter> parameters, const Options& opti
                           const Policies& policies, Channel& channel) {
   Model model;
   std::vector<std::string> verdicts;
-  together(channel, [&] {
+  run_or_throw_on_all(channel, [&] {
     check_pairs(policies, channel);
     std::vector<DType> accumulation;
     accumulation.reserve(parameters.size());

@@ -120,7 +120,7 @@ class Storage {
 
   Buffer zeroed_block(std::size_t bytes) {
     Buffer block;
-    together(channel_, [&] {
+    run_or_throw_on_all(channel_, [&] {
       block = use_ == Use::gradients ? channel_.allocate(bytes) : channel_.device().allocate(bytes);
     });
     channel_.device().transfer(zeroing({block.get(), bytes, DType::u8, model_.memory()}),
@@ -144,7 +144,7 @@ class Storage {
     const ParamId none = model_.size();
     std::vector<std::uint64_t> words(ComparedValues::words_for(model_.size()));
     const ComparedValues next(words);  // the array that begins where each ends
-    together(channel_, [&] {
+    run_or_throw_on_all(channel_, [&] {
       for (std::size_t i = 0; i < sorted.size(); ++i) {
         const ParamId id = sorted[i];
         const std::uintptr_t end = address(data_[id]) + view(id).bytes();

@@ -15,12 +15,14 @@
 
 namespace gradsync::detail {
 
-/// The log for a device that has `RowSums`. The host only gives each entry a key, and one call of
-/// `sum` adds up the entries and spreads them. Its memory is stream-ordered, so `sums`, whose end
-/// waits for the device, must be destroyed first.
+/// Collects a table's sparse gradient rows on a device that has `RowSums`. Values are appended on
+/// the device, and the host only notes each entry's row. One call of `sum` then adds up the entries
+/// of each row and writes them to the matrix that is sent.
+///
+/// Destroy `sums` before this log: its destructor waits for the kernels that read our memory.
 class KeyedRowLog final : public RowLog {
  public:
-  // A full log is added up in mid-step. In 16 bits each such rounding could lose the new terms.
+  // Entries are kept in at least fp32, since a full log is summed, and so rounded, in mid-step.
   KeyedRowLog(Device& device, RowSums& sums, std::size_t width, DType dtype)
       : device_(device),
         sums_(sums),

@@ -40,7 +40,7 @@ class SparseStep {
         reduction_(reduction),
         // The record's extra words have each rank's number of rows in each table.
         protocol_(channel_, reduction, {tables.size(), ranks(), tables.size() * ranks()}) {
-    together(channel_, [&] { take(std::move(tables), main_grad); });
+    run_or_throw_on_all(channel_, [&] { take(std::move(tables), main_grad); });
     require_same(channel_, manifest_of({cat("a SparseReducer of gradsync ", GRADSYNC_VERSION),
                                         cat("the reduction ", name_of_reduction(reduction))}));
     require_same(channel_, manifest_of(model_));

@@ -19,7 +19,7 @@ class AsyncMemory {
 
   /// Returns null if the device has no memory pools.
   Buffer allocate(std::size_t bytes, Stream stream) {
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     void* data = nullptr;
     const cudaError_t status = cudaMallocAsync(&data, bytes, stream_.get());
     if (status == cudaErrorNotSupported) {
@@ -29,7 +29,7 @@ class AsyncMemory {
     check(status, cat("allocating ", bytes, " bytes on GPU ", device_).c_str());
     Buffer memory(data, [device = device_, own = stream_](void* block) {
       const OnDevice on(device);
-      const BesideCapture beside_free;
+      const RelaxedCaptureMode relaxed_to_free;
       (void)cudaFreeAsync(block, own.get());
     });
     check(cudaEventRecord(allocated_.get(), stream_.get()), "cudaEventRecord");

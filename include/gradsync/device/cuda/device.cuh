@@ -75,7 +75,7 @@ class CudaDevice final : public Device {
     using namespace detail::gpu;
     refuse_in_capture("allocate memory. Run the same step once before capturing it");
     const OnDevice on(index_);
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     bytes = std::max<std::size_t>(bytes, 1);
     if (allocator_) {
       Buffer memory = callers_memory(allocator_, bytes);
@@ -95,7 +95,7 @@ class CudaDevice final : public Device {
     bytes = std::max<std::size_t>(bytes, 1);
     holds_->release_finished();  // so that their memory can serve this request
     if (stream_allocator_) {
-      const detail::gpu::BesideCapture beside;
+      const detail::gpu::RelaxedCaptureMode relaxed;
       return callers_memory(stream_allocator_, bytes, stream);
     }
     Buffer memory = pool_ ? pool_->allocate(bytes, stream) : nullptr;
@@ -219,7 +219,7 @@ class CudaDevice final : public Device {
     void* data = memory.get();
     return {data, [index = index_, memory = std::move(memory)](void* /*data*/) mutable {
               const detail::gpu::OnDevice on(index);
-              const detail::gpu::BesideCapture beside;
+              const detail::gpu::RelaxedCaptureMode relaxed;
               (void)cudaDeviceSynchronize();
               memory.reset();
             }};

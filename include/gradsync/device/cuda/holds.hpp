@@ -33,7 +33,7 @@ class Holds {
   /// Oldest first: a later batch that has run waits for those before it.
   void release_finished() {
     if (open_ == 0) return;
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     auto batch = batches_.begin();
     auto owner = owners_.begin();
     for (; open_ > 0 && has_happened(batch->read.get()); ++batch, --open_) {

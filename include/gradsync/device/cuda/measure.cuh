@@ -1,6 +1,7 @@
 #pragma once
 
-// The squared norm: one pass that scales and leaves a partial sum for each thread, and a CUB fold.
+// Scales gradients in place and measures their squared norm. One pass leaves a partial sum for each
+// thread, and CUB adds those up.
 
 #include <algorithm>
 #include <cstddef>
@@ -85,7 +86,8 @@ class MeasureScratch {
     return (most_partials * sizeof(double)) + fold_bytes_;
   }
 
-  /// CUB's kernels have no names to preload them by, so this runs those for one block and for many.
+  /// Makes CUDA load CUB's kernels now, since loading in mid-step can wait for the device. They
+  /// cannot be named, so this runs them: CUB has one for a short input and others for a long one.
   void preload_fold(void* scratch) const {
     auto* partials = static_cast<double*>(scratch);
     constexpr std::size_t many = most_partials / 16;

@@ -24,7 +24,7 @@ class ReplaySignals {
 
   /// No graph that signals may be left.
   ~ReplaySignals() {
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     if (on_device_ != nullptr) (void)cudaHostUnregister(cells_.get());
   }
 
@@ -32,7 +32,7 @@ class ReplaySignals {
   /// down at exit.
   Cells* on_device() {
     if (on_device_ != nullptr) return on_device_;
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     void* address = nullptr;
     check(cudaHostRegister(cells_.get(), sizeof(Cells), cudaHostRegisterMapped),
           "cudaHostRegister");

@@ -38,7 +38,7 @@ class CudaRowSums final : public RowSums {
 
   ~CudaRowSums() override {
     const OnDevice on(index_);
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     (void)cudaDeviceSynchronize();
   }
 

@@ -11,8 +11,8 @@
 namespace gradsync::detail::gpu {
 
 /// Copies to the device through pinned buffers, since a copy from pageable memory may wait for its
-/// stream. It allocates only for a larger copy, or when the host is further ahead of the device,
-/// than before. Destroy it only when the copies have run.
+/// stream. A buffer is reused once its copy has run, and a new one is allocated only if no idle one
+/// is large enough. Destroy it only when the copies have run.
 class Uploads {
  public:
   /// `fill(host)` writes the bytes.
@@ -39,7 +39,7 @@ class Uploads {
 
   /// The smallest idle buffer that is large enough. It moves to the back of the queue.
   Staging& take(std::size_t bytes) {
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     for (Staging& staging : queue_) {
       if (staging.busy && !has_happened(staging.copied.get())) break;
       staging.busy = false;

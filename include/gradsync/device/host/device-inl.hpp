@@ -105,9 +105,9 @@ class HostDevice final : public Device {
   void dequantize(View values, ConstView blocks, Stream /*stream*/) override {
     const std::size_t count = values.count / QuantizedBlock::size;
     if (count == 0) return;
+    const std::size_t rows = blocks.bytes() / sizeof(QuantizedBlock) / count;
     run_vectorized<DequantizeLoop>(static_cast<float*>(values.data),
-                                   static_cast<const QuantizedBlock*>(blocks.data), count,
-                                   blocks.bytes() / sizeof(QuantizedBlock) / count);
+                                   static_cast<const QuantizedBlock*>(blocks.data), count, rows);
   }
 
   void order(Stream /*first*/, Stream /*then*/) override {}

@@ -3,9 +3,12 @@
 // Launches buckets in backward, in an order among other collectives that is the same on every rank.
 // Two NCCL communicators need that, and so does a communication hook on the user's process group.
 //
-// Each bucket has an agreed point among the other collectives. It leaves no earlier than that, and
-// before the next of them, ready or not: what it misses is repaired. Of the reducers in one pass,
-// the oldest leads, and the younger ones count its buckets among the other collectives.
+// The ranks agree on each bucket's point: how many of backward's other collectives come before it.
+// A bucket is launched after that many, and before the next one even if it is incomplete. Gradients
+// that miss their bucket are reduced at the end of the step.
+//
+// If a pass has several reducers, the one that was made first leads and the others follow: they
+// count the leader's buckets among the other collectives.
 
 #include <c10/core/Device.h>
 
@@ -67,9 +70,9 @@ class LaunchOrder {
     for (const auto& group : groups) {
       const std::scoped_lock lock(group->mutex);
       for (LaunchOrder* member : group->members) {
-        const bool common = std::ranges::includes(ranks, member->ranks_);
-        member->flags_ |= common ? ran_collectives : 0U;
-        member->make_way(common);
+        const bool has_all_our_ranks = std::ranges::includes(ranks, member->ranks_);
+        member->flags_ |= has_all_our_ranks ? ran_collectives : 0U;
+        member->flush_before_collective(has_all_our_ranks);
       }
     }
   }
@@ -79,11 +82,11 @@ class LaunchOrder {
     leave();
     role_ = Role::undecided;
     now_ = {};
-    flags_ = (has_pass ? 0U : had_no_pass) | (wanted_ ? 0U : unwanted);
+    flags_ = (has_pass ? 0U : had_no_pass) | (wanted_ ? 0U : overlap_not_wanted);
     in_backward_ = has_pass;
-    compared_ = held_back_ = false;
+    followers_agreed_ = held_back_ = false;
     waits_because_ = nullptr;
-    open_slot_.reset();
+    written_during_launch_.reset();
     // All backward passes on a GPU share a thread of autograd's. On the CPU each has its caller's.
     group_ = gpu_ ? gpu_ : group_of_this_thread();
     const std::scoped_lock lock(group_->mutex);
@@ -110,7 +113,7 @@ class LaunchOrder {
   std::optional<ParamId> end_pass() {
     const std::scoped_lock lock(group_->mutex);
     in_backward_ = false;
-    return open_slot_;
+    return written_during_launch_;
   }
 
   /// Call it before the reducer's `start_finish`. Returns flags for the step record.
@@ -118,14 +121,14 @@ class LaunchOrder {
     const std::shared_ptr<Group> group = group_;
     const std::scoped_lock lock(group->mutex);
     choose_roles();
-    compare_alone();
+    agree_on_no_followers();
     if (!followers().empty()) {
       while (access_.next_bucket(/*only_if_ready=*/false)) launch_next();
-      make_followers_give_way();  // for the repair, and whatever else ends the step
+      flush_followers();  // for the repair, and whatever else ends the step
     }
     if (role_ != Role::waiting && (flags_ & had_no_pass) == 0) {
       if (role_ == Role::following && !points().known()) waits_because_ = no_overlap::learning;
-      if (open_slot_) points().never_earlier(*open_slot_);
+      if (written_during_launch_) points().never_earlier(*written_during_launch_);
       const Flag flag = role_ == Role::leading ? new_points_to_lead : new_points_to_follow;
       if (points().end_pass(reducer_.plan())) flags_ |= flag;
     }
@@ -143,8 +146,8 @@ class LaunchOrder {
     leads_others_ = leads_others_ || (flags & has_followers) != 0;
     if ((flags & ran_collectives) != 0 && (flags & had_no_pass) != 0)
       off_because_ = no_overlap::no_pass;
-    if ((flags & overtaken) != 0) off_because_ = no_overlap::nested;
-    if ((flags & unwanted) != 0) return off_because_ = no_overlap::unwanted;
+    if ((flags & older_joined_mid_pass) != 0) off_because_ = no_overlap::nested;
+    if ((flags & overlap_not_wanted) != 0) return off_because_ = no_overlap::unwanted;
     if (off_because_) return reason;
     access_.channel().label({"the order of the buckets", report.step});
     for (const Flag flag : {new_points_to_lead, new_points_to_follow}) {
@@ -174,11 +177,11 @@ class LaunchOrder {
   };
 
   enum Flag : std::uint32_t {
-    unwanted = 1U << 0U,
+    overlap_not_wanted = 1U << 0U,
     had_no_pass = 1U << 1U,
     ran_collectives = 1U << 2U,
     has_followers = 1U << 3U,
-    overtaken = 1U << 4U,
+    older_joined_mid_pass = 1U << 4U,
     new_points_to_lead = 1U << 5U,
     new_points_to_follow = 1U << 6U,
   };
@@ -229,55 +232,57 @@ class LaunchOrder {
     if (role_ != Role::undecided) return;
     if (LaunchOrder* const oldest = group_->members.front(); oldest != this) {
       oldest->choose_roles();
-      if (role_ == Role::undecided) wait(no_overlap::nested);
+      if (role_ == Role::undecided) defer(no_overlap::nested);
       return;
     }
     role_ = Role::leading;
     Hash pass;
     for (LaunchOrder* follower : followers()) {
-      if (follower->role_ != Role::undecided) follower->step_aside();
+      if (follower->role_ != Role::undecided) follower->flush_and_defer();
       if (follower->role_ == Role::undecided) pass.add(follower->model_.value());
     }
-    const bool same_pass = leads_others_ && compare(pass.value());
+    const bool same_pass = leads_others_ && agree_on_followers(pass.value());
     for (LaunchOrder* follower : followers()) {
       if (follower->role_ != Role::undecided) continue;
       flags_ |= has_followers;
       if (!std::ranges::includes(ranks_, follower->ranks_)) {
-        follower->wait(no_overlap::other_ranks);
+        follower->defer(no_overlap::other_ranks);
       } else if (same_pass) {
         follower->role_ = Role::following;
       } else {
-        follower->wait(leads_others_ ? no_overlap::other_wrappers : no_overlap::learning);
+        follower->defer(leads_others_ ? no_overlap::other_wrappers : no_overlap::learning);
       }
     }
   }
 
-  void wait(const char* reason) noexcept {
+  void defer(const char* reason) noexcept {
     role_ = Role::waiting;
     waits_because_ = reason;
   }
 
-  /// An older reducer has turned up in mid-pass. All that may have left on any rank goes before it.
-  void step_aside() {
+  /// For when an older reducer joins the pass after this one has begun to launch. Launches every
+  /// bucket that some rank may have launched by now, and keeps the rest for the end of the step.
+  void flush_and_defer() {
     if (role_ == Role::waiting) return;
     ignoring_failure([&] {
       launch_up_to(Point(Point::end().value() - 1), /*only_if_ready=*/false);
       access_.await_launched();
     });
-    flags_ |= overtaken;
-    wait(no_overlap::nested);
+    flags_ |= older_joined_mid_pass;
+    defer(no_overlap::nested);
   }
 
-  /// Collective: whether every rank has the same younger reducers in this pass. One that calls
-  /// `take_part` on each in turn has none. A reducer that has ever had any asks once in each step.
-  bool compare(std::uint64_t followers) {
-    compared_ = true;
+  /// Collective: whether every rank has the same followers, given as a hash, in this pass. A rank
+  /// that calls `take_part` on each reducer in turn has none. Once a reducer has had a follower on
+  /// any rank, it makes this call once in every step.
+  bool agree_on_followers(std::uint64_t followers) {
+    followers_agreed_ = true;
     access_.channel().label({"the order of the wrappers"});
     return all_agree(access_.channel(), followers);
   }
 
-  void compare_alone() {
-    if (leads_others_ && !compared_) (void)compare(Hash().value());
+  void agree_on_no_followers() {
+    if (leads_others_ && !followers_agreed_) (void)agree_on_followers(Hash().value());
   }
 
   void launch_up_to(Point last, bool only_if_ready) {
@@ -291,27 +296,28 @@ class LaunchOrder {
   }
 
   void launch_next() {
-    compare_alone();
-    make_followers_give_way();
-    if (const std::optional<ParamId> open = access_.launch_next(in_backward_)) open_slot_ = open;
+    agree_on_no_followers();
+    flush_followers();
+    if (const std::optional<ParamId> open = access_.launch_next(in_backward_))
+      written_during_launch_ = open;
     // On the CPU each reducer's hook runs on a thread of its own.
     if (!followers().empty()) access_.await_launched();
   }
 
-  void make_followers_give_way() {
+  void flush_followers() {
     for (LaunchOrder* follower : followers())
-      follower->make_way(std::ranges::includes(ranks_, follower->ranks_));
+      follower->flush_before_collective(std::ranges::includes(ranks_, follower->ranks_));
   }
 
-  /// Launches all that must precede another collective, and counts that.
-  void make_way(bool common) {
+  /// Launches the buckets whose point lies before another collective, and then counts that one.
+  void flush_before_collective(bool has_all_our_ranks) {
     ignoring_failure([&] {
       choose_roles();
       if (role_ == Role::waiting) return;
-      launch_up_to(now_.before(common), /*only_if_ready=*/false);
-      if (common) access_.await_launched();
+      launch_up_to(now_.before(has_all_our_ranks), /*only_if_ready=*/false);
+      if (has_all_our_ranks) access_.await_launched();
     });
-    now_ = now_.after(common);
+    now_ = now_.after(has_all_our_ranks);
   }
 
   template <class Work>
@@ -339,10 +345,10 @@ class LaunchOrder {
   Point now_;
   std::uint32_t flags_ = 0;
   bool in_backward_ = false;
-  bool compared_ = false;
+  bool followers_agreed_ = false;
   bool held_back_ = false;  ///< A bucket was ready before its point.
   const char* waits_because_ = nullptr;
-  std::optional<ParamId> open_slot_;
+  std::optional<ParamId> written_during_launch_;
 };
 
 }  // namespace gradsync::detail::autograd

@@ -57,7 +57,7 @@ class ParameterTable {
   /// memory, which must then stay where it is.
   [[nodiscard]] std::vector<Parameter> take_description(bool with_values) {
     for (ParamId id = 0; with_values && id < described_.size(); ++id) {
-      described_[id].data = entries_[positions_[id]].parameter.fix_values();
+      described_[id].data = entries_[positions_[id]].parameter.lock_address();
     }
     return std::move(described_);
   }

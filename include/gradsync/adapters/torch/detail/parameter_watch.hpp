@@ -54,9 +54,9 @@ class ParameterWatch {
     }
   }
 
-  /// The address of its values, which must not change from now on. Null if they have gaps, or
-  /// another type than the gradient.
-  void* fix_values() {
+  /// The address of its values, which must not change from now on. Null if they are not
+  /// dense in memory, or have another type than the gradient.
+  void* lock_address() {
     const bool same_type =
         tensor_.grad_dtype().value_or(tensor_.scalar_type()) == tensor_.scalar_type();
     if (same_type && layout_.describes(tensor_)) values_ = view_of(tensor_).data;

@@ -42,8 +42,9 @@ class Rendezvous {
 
   /// Returns once all `size` ranks have one new prefix. It calls `poll` while it waits.
   ///
-  /// A launcher may restart ranks on a store that has the keys of earlier ones, some of which never
-  /// got here. So each rank adds to a count and follows it, and they meet at the last one's number.
+  /// The store may hold the keys of ranks from before a restart, so no fixed prefix is safe. Each
+  /// rank increments a shared counter once, and then signs in under the counter's latest value
+  /// until all have signed in under one. That is the value which the last rank to arrive has left.
   template <class Poll>
   void claim(int size, Poll poll) {
     std::int64_t number = 0;

@@ -78,7 +78,7 @@ struct NcclCall {
     return kind == receive || rank == silent ? 0 : bytes;
   }
 
-  ncclResult_t make(ncclComm_t handle, cudaStream_t on) const noexcept {
+  ncclResult_t issue(ncclComm_t handle, cudaStream_t on) const noexcept {
     const ncclDataType_t type = nccl_type(dtype);
     switch (kind) {
       case all_reduce: return ncclAllReduce(from, to, count, type, ncclSum, handle, on);
@@ -94,13 +94,13 @@ struct NcclCall {
   }
 };
 
-/// Makes `calls` as one group, and returns the first error.
-inline ncclResult_t make_group(std::span<const NcclCall> calls, ncclComm_t handle,
-                               cudaStream_t stream) noexcept {
+/// Issues `calls` as one group, and returns the first error.
+inline ncclResult_t issue_group(std::span<const NcclCall> calls, ncclComm_t handle,
+                                cudaStream_t stream) noexcept {
   ncclResult_t result = ncclGroupStart();
   if (is_error(result)) return result;
   for (const NcclCall& call : calls) {
-    if (!is_error(result)) result = call.make(handle, stream);
+    if (!is_error(result)) result = call.issue(handle, stream);
   }
   const ncclResult_t ended = ncclGroupEnd();
   return is_error(result) ? result : ended;

@@ -78,10 +78,11 @@ class Communicator {
     });
   }
 
-  /// A copy of the caller's communicator, with its configuration. If that has `splitShare`, the two
-  /// have one abort flag, and NCCL has no call that tells.
+  /// Makes this a copy of the caller's communicator, with its configuration. Under `splitShare`,
+  /// aborting the copy aborts the parent too. NCCL cannot be asked whether that option is set, so
+  /// the copy avoids an abort until it has kernels that need one.
   void split(ncclComm_t parent, int rank, Watch& watch) {
-    shared_->spare_abort = true;
+    shared_->avoid_abort = true;
     run("ncclCommSplit", watch, [parent, rank](Shared& shared) {
       // A thread of NCCL's may fill this in after we have given up; it is then never freed.
       auto* child = new ncclComm_t();
@@ -97,20 +98,21 @@ class Communicator {
     });
   }
 
-  /// Makes `calls` as one group. When it returns, the group's kernels are on `stream`.
+  /// Issues `calls` as one group. When it returns, the group's kernels are on `stream`.
   void group(const char* name, std::span<const NcclCall> calls, Stream stream, Watch& watch) {
     require_open();  // or the worker may still be reading the last calls
     shared_->calls.assign(calls.begin(), calls.end());
     shared_->stream = native(stream);
-    shared_->spare_abort = false;
+    shared_->avoid_abort = false;
     run(name, watch, [](Shared& shared) {
-      return shared.completed(make_group(shared.calls, shared.handle, shared.stream));
+      return shared.await_completion(issue_group(shared.calls, shared.handle, shared.stream));
     });
   }
 
   [[nodiscard]] void* register_memory(void* data, std::size_t bytes, Watch& watch) {
     run("ncclCommRegister", watch, [data, bytes](Shared& shared) {
-      return shared.completed(ncclCommRegister(shared.handle, data, bytes, &shared.registration));
+      return shared.await_completion(
+          ncclCommRegister(shared.handle, data, bytes, &shared.registration));
     });
     return shared_->registration;
   }
@@ -120,7 +122,7 @@ class Communicator {
     try {
       Watch watch({.deadline = deadline});
       perform(watch, [registration](Shared& shared) {
-        (void)shared.completed(ncclCommDeregister(shared.handle, registration));
+        (void)shared.await_completion(ncclCommDeregister(shared.handle, registration));
       });
     } catch (...) {  // freeing the communicator drops its registrations
     }
@@ -130,7 +132,8 @@ class Communicator {
   [[nodiscard]] ncclResult_t state() noexcept {
     const std::scoped_lock lock(shared_->mutex);
     if (shared_->phase == Phase::releasing) return ncclInvalidUsage;
-    // On a non-blocking communicator the query also reaps NCCL's thread, which a call is starting.
+    // On a non-blocking communicator the query joins NCCL's helper thread. That would race with a
+    // call that is just starting the thread.
     if (shared_->non_blocking && shared_->worker.busy()) return ncclInProgress;
     return state_of(shared_->handle);
   }
@@ -149,7 +152,7 @@ class Communicator {
 
   [[nodiscard]] bool released() const noexcept { return shared_->released; }
 
-  /// After `abort` or `close`, on a thread that has made or joined the call.
+  /// Waits for `abort` or `close` to end. Call it on their thread, or after joining that thread.
   void await_release(Seconds patience) noexcept {
     if (!releaser_.joinable()) return;
     poll_for(patience, [&] { return released(); });
@@ -175,7 +178,7 @@ class Communicator {
       return state;
     }
 
-    ncclResult_t completed(ncclResult_t returned) noexcept {
+    ncclResult_t await_completion(ncclResult_t returned) noexcept {
       if (returned != ncclInProgress) return returned;
       non_blocking = true;
       return await_progress(handle);
@@ -185,7 +188,7 @@ class Communicator {
       const auto idle = [&] { return !worker.busy(); };
       const auto current = [&] { return std::atomic_ref(handle).load(); };
       poll_for(Seconds(0.1), idle);
-      poll([&] { return idle() || (current() != nullptr && !spare_abort); });
+      poll([&] { return idle() || (current() != nullptr && !avoid_abort); });
       if (!idle() && current() != nullptr) {
         // In a group, an abort raises the flag that ends the blocked call at once, and frees the
         // communicator only when the group ends. ncclCommRevoke would lower the flag again, and
@@ -195,7 +198,7 @@ class Communicator {
         poll(idle);
         (void)ncclGroupEnd();
       } else if (current() != nullptr) {
-        (void)(orderly || spare_abort ? finalize_and_destroy(handle) : ncclCommAbort(handle));
+        (void)(orderly || avoid_abort ? finalize_and_destroy(handle) : ncclCommAbort(handle));
       }
     }
 
@@ -205,8 +208,8 @@ class Communicator {
     std::mutex mutex;  ///< For changes of `phase` and queries. No call that blocks holds it.
     std::atomic<Phase> phase = Phase::open;
     std::atomic<bool> non_blocking;
-    /// An abort could reach the parent, and there are no kernels that need one.
-    std::atomic<bool> spare_abort = false;
+    /// Free it without `ncclCommAbort`. See `split`.
+    std::atomic<bool> avoid_abort = false;
     std::atomic<bool> released = false;
 
     // The arguments and results of the worker's job.
@@ -232,7 +235,7 @@ class Communicator {
       if (shared.worker.busy()) return false;
       shared.worker.start([&shared, job] {
         (void)cudaSetDevice(shared.device);
-        const BesideCapture beside;
+        const RelaxedCaptureMode relaxed;
         job(shared);
       });
       return true;
@@ -249,15 +252,15 @@ class Communicator {
     require_open();
   }
 
-  // A communicator is freed only when the host's other ranks free theirs, with no deadline. On the
-  // caller's thread, a rank that is stuck would keep our error from reaching the caller.
+  // Frees the communicator on a thread of its own. NCCL waits, with no deadline, until the host's
+  // other ranks free theirs, and a rank that is stuck must not keep our error from the caller.
   void release(bool orderly) noexcept {
     std::unique_lock lock(shared_->mutex);
     const Phase before = shared_->phase.exchange(Phase::releasing);
     if (before == Phase::releasing) return;
     const auto work = [shared = shared_, orderly = orderly && before == Phase::open] {
       (void)cudaSetDevice(shared->device);
-      const BesideCapture beside;
+      const RelaxedCaptureMode relaxed;
       shared->free_handle(orderly);
       shared->released = true;
     };
@@ -285,7 +288,11 @@ class Communicator {
   }
 
   void require_open() const {
-    if (shared_->phase != Phase::open) throw AbortedError("the NCCL communicator is not open");
+    const Phase phase = shared_->phase;
+    if (phase == Phase::open) return;
+    throw AbortedError(cat(
+        "the NCCL communicator is not open",
+        phase == Phase::call_given_up ? ": an earlier call into NCCL did not return in time" : ""));
   }
 
   std::shared_ptr<Shared> shared_;

@@ -207,12 +207,12 @@ class Connection {
     });
     watch.blame(activity);
     // What is left waits for no other rank.
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     gpu::check(cudaStreamSynchronize(native(stream)), "work on the GPU");
   }
 
   void combine_on_device(std::span<std::uint64_t> words, Watch& watch) {
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     // The record of a step that is being captured is needed now, so it stays out of the graph.
     const Stream stream = capturing() ? Stream(uncaptured_stream_.get()) : stream_;
     const View bytes = staging_->upload(words, stream);

@@ -46,7 +46,7 @@ class Monitor {
   void track(Activity activity, Stream stream) {
     const std::scoped_lock lock(mutex_);
     if (open_ == marks_.size()) {
-      const BesideCapture beside;
+      const RelaxedCaptureMode relaxed;
       retire_finished();
     }
     if (open_ == 0) start_clock();
@@ -57,7 +57,7 @@ class Monitor {
 
   /// Whether all tracked work has run. If not, `watch` blames the oldest.
   bool idle(Watch& watch) {
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     const std::scoped_lock lock(mutex_);
     const std::size_t before = open_;
     if (!failed_) retire_finished();
@@ -111,7 +111,7 @@ class Monitor {
 
   void run() noexcept {
     (void)cudaSetDevice(device_);
-    const BesideCapture beside;
+    const RelaxedCaptureMode relaxed;
     std::unique_lock lock(mutex_);
     while (!failed_ && !(closing_ && open_ == 0)) {
       wake_.wait_for(lock, std::chrono::milliseconds(closing_ ? 1 : 20));
