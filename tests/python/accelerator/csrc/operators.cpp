@@ -342,6 +342,7 @@ at::Tensor make_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                                            device_keys, c10::dtype_or_default(type));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's signature
 const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
   if (tensor.sizes() == sizes && !format) return tensor;
@@ -354,6 +355,7 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
   }
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 void record_tensor(at::Tensor& tensor, c10::Stream stream) {
   guard().recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
