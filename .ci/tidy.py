@@ -57,6 +57,8 @@ def flags_of(unit: dict[str, str]) -> list[str]:
 def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
     """Whether one unit is clean, and the files that are in it."""
     command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit["file"]]
+    if unit["file"].endswith("gradsync_compiled.cpp"):  # its job is to define the headers' bodies
+        command.append("--checks=-misc-definitions-in-headers")
     began = time.monotonic()
     run = subprocess.run(
         [*command, "--", "-xc++", *flags_of(unit), "-H"],

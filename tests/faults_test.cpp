@@ -248,7 +248,7 @@ TEST_CASE("after a shared error was caught, an unrelated exception still reaches
   struct Lingering : Threads {
     Lingering(Threads end, std::optional<Threads>& keep) : Threads(std::move(end)), kept(&keep) {}
     Lingering(Lingering&& other) noexcept
-        : Threads(std::move(other)), kept(std::exchange(other.kept, nullptr)) {}
+        : Threads(static_cast<Threads&&>(other)), kept(std::exchange(other.kept, nullptr)) {}
     ~Lingering() {
       if (kept != nullptr) kept->emplace(std::move(static_cast<Threads&>(*this)));
     }

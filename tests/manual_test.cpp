@@ -53,6 +53,37 @@ TEST_CASE("the manual's sharded step updates every element on every rank") {
   });
 }
 
+TEST_CASE("the manual's joined rank follows a dense and a sparse reducer through a dropped step") {
+  run_threads(2, [](backend::Threads ranks) {
+    SparseReducer tables({{"embedding", {8, 1}}}, ranks.duplicate());
+    Reducer dense({{"w", {1}}}, std::move(ranks));
+    std::vector<float> seen;
+    const auto update = [&] {
+      seen.push_back(dense.gradient(0).as<float>()[0] + tables.gradient(0).values.as<float>()[0]);
+      dense.clear();
+      tables.clear();
+    };
+    if (dense.rank() == 0) {
+      dense.abandon();
+      tables.abandon();
+      dense.add(0, std::vector{2.0F});
+      tables.add(0, std::vector<std::int64_t>{3}, std::vector{5.0F});
+      dense.finish();
+      tables.finish();
+      update();
+    }
+
+    for (;;) {
+      dense.start_joined();
+      const Outcome outcome = dense.wait().outcome;
+      if (outcome == Outcome::all_joined) break;
+      tables.finish_joined();
+      if (outcome == Outcome::reduced) update();
+    }
+    CHECK(seen == std::vector{7.0F});
+  });
+}
+
 TEST_CASE("the manual's sparse step and buffer rules are right") {
   run_threads(2, [](backend::Threads ranks) {
     const std::vector<std::int64_t> token_ids{7, 40 + ranks.rank(), 7};

@@ -74,6 +74,16 @@ TEST_CASE("ranks that are out of data join a sparse reducer, as excluded or as z
   }
 }
 
+TEST_CASE("the sparse mean over the ranks that have a weight is rounded once") {
+  run_threads(6, [](backend::Threads end) {
+    SparseReducer reducer({{"table", {1, 1}, DType::f64}}, std::move(end));
+    reducer.set_weight(reducer.rank() < 5 ? 1 : 0);
+    reducer.add(0, Rows{0}, std::vector{1.0});
+    reducer.finish();
+    CHECK(reducer.gradient(0).values.as<double>()[0] == 1);
+  });
+}
+
 TEST_CASE("a sparse main grad keeps the small terms that bf16 loses") {
   const auto sum_of = [](bool main_grad) {
     SparseReducer reducer({{"table", {3, 1}, DType::bf16}}, backend::Threads(),

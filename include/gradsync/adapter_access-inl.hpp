@@ -8,7 +8,9 @@
 
 namespace gradsync {
 
-GRADSYNC_INLINE Channel& AdapterAccess::channel() const noexcept { return core_->channel(); }
+GRADSYNC_INLINE backend::Channel& AdapterAccess::channel() const noexcept {
+  return core_->channel();
+}
 
 GRADSYNC_INLINE void AdapterAccess::add_in_stream_order(ParamId id, ConstView gradient,
                                                         Stream stream, Owner owner) {

@@ -9,15 +9,16 @@
 
 namespace gradsync {
 
-/// The calls of a reducer that only a framework's adapter needs. The PyTorch adapter uses nothing
-/// but these and `ReducerBase`. It keeps the reducer's memory and channel alive, as a graph needs.
+/// The calls of a reducer that only a framework's adapter needs. The PyTorch adapter reaches its
+/// reducer through these and `ReducerBase` alone. It keeps the reducer's memory and channel alive,
+/// as a graph needs.
 class AdapterAccess {
  public:
   explicit AdapterAccess(ReducerBase& reducer) noexcept : core_(detail::Access::core(reducer)) {}
 
   /// The reducer's own channel, for collectives between its steps. That spares a second set of
   /// connections, and on a GPU a second communicator.
-  [[nodiscard]] Channel& channel() const noexcept;
+  [[nodiscard]] backend::Channel& channel() const noexcept;
 
   /// Like `ReducerBase::add`, for a caching allocator: on a GPU the copy is queued on `stream`, and
   /// the owner is dropped as soon as it is queued.
@@ -28,14 +29,16 @@ class AdapterAccess {
   /// The bucket that leaves next, if any is left, and with `only_if_ready`, waits for nothing more.
   [[nodiscard]] std::optional<std::size_t> next_bucket(bool only_if_ready);
   /// Launches it, ready or not, and reports it as `overlapped` or not. If one of its parameters has
-  /// an open slot, the step ends as abandoned, and that parameter is returned.
+  /// an open slot, or is a stable place that is neither final nor skipped, the step ends as
+  /// abandoned, and that parameter is returned.
   std::optional<ParamId> launch_next(bool overlapped);
   /// Returns once the launched buckets are exchanged, or on a GPU queued on `channel().stream()`.
   void await_launched();
 
   // The step record
 
-  /// Sends `note` with this step's record. Call it before `start_finish`.
+  /// Sends `note` with this step's record. Call it before `start_finish`. A rank that does not, as
+  /// in `join`, sends zeros.
   void set_note(AdapterNote note);
   /// The ranks' notes in the last step.
   [[nodiscard]] CombinedNote combined_note() const noexcept;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -10,16 +11,19 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/core/parameter.hpp"
 
-namespace gradsync {
+namespace gradsync::backend {
 
 /// A backend under a deadline: what a reducer makes its collectives on, and what an adapter can
-/// make its own on. `CollectiveBackend` has the contracts of the collectives.
+/// make its own on. `CollectiveBackend` has the contracts of the collectives. A call that breaks
+/// one throws `UsageError` and sends nothing, as does a collective on a reducer's channel between
+/// a step's first launch and its end.
 ///
 /// The first failure becomes one error that names the step, the ranks and the parameters. The
 /// channel tells the peers of it, and throws it again from every later call.
@@ -64,22 +68,33 @@ class Channel {
   void warn(std::string_view message) const { watch_.warn(message); }
 
   void all_reduce(std::span<const View> views, double scale) {
-    guarded([&] { backend_.all_reduce(views, scale, watch_); });
+    for (const View& view : views) {
+      require(is_floating(view.dtype) && view.dtype == views.front().dtype,
+              "all_reduce needs views of one floating-point type");
+    }
+    collective([&] { backend_.all_reduce(views, scale, watch_); });
   }
   void reduce_scatter(View view, Bounds bounds, double scale) {
-    guarded([&] { backend_.reduce_scatter(view, bounds, scale, watch_); });
+    require(is_floating(view.dtype), "reduce_scatter needs a floating-point type");
+    require_slices(view, bounds);
+    collective([&] { backend_.reduce_scatter(view, bounds, scale, watch_); });
   }
   void all_gather(View view, Bounds bounds) {
-    guarded([&] { backend_.all_gather(view, bounds, watch_); });
+    require_slices(view, bounds);
+    collective([&] { backend_.all_gather(view, bounds, watch_); });
   }
   void all_to_all(ConstView send, Bounds bounds, View receive) {
-    guarded([&] { backend_.all_to_all(send, bounds, receive, watch_); });
+    require_slices(send, bounds);
+    require(receive.bytes() >= slice_of(send, bounds, rank_).bytes() * (bounds.size() - 1),
+            "all_to_all has too little room to receive in");
+    collective([&] { backend_.all_to_all(send, bounds, receive, watch_); });
   }
   void broadcast(View view, int root) {
-    guarded([&] { backend_.broadcast(view, root, watch_); });
+    require(root >= 0 && root < size_, "the root of a broadcast must be one of the ranks");
+    collective([&] { backend_.broadcast(view, root, watch_); });
   }
   void combine_bits(std::span<std::uint64_t> words) {
-    if (!words.empty()) guarded([&] { backend_.combine_bits(words, watch_); });
+    if (!words.empty()) collective([&] { backend_.combine_bits(words, watch_); });
   }
   /// Throws if queued work has failed. `drain` waits for that work first.
   void check() {
@@ -93,7 +108,7 @@ class Channel {
   Buffer allocate(std::size_t bytes) {
     Buffer buffer;
     std::string refusal;
-    guarded([&] {
+    collective([&] {
       try {
         buffer = backend_.allocate(bytes, watch_);
       } catch (const ResourceError& error) {
@@ -158,6 +173,28 @@ class Channel {
     failure_ = error;
     failed_.store(true, std::memory_order_release);
     return true;
+  }
+
+  void require(bool holds, const char* rule) const {
+    if (holds) return;
+    throw_if_failed();
+    throw UsageError(detail::cat(describe(watch_.activity()), ": ", rule, "."));
+  }
+
+  void require_slices(ConstView view, Bounds bounds) const {
+    require(std::cmp_equal(bounds.size(), size_ + 1) && bounds.front() == 0 &&
+                bounds.back() <= view.count && std::is_sorted(bounds.begin(), bounds.end()),
+            "bounds must ascend from 0 within the view, and be one more than there are ranks");
+    require(moves_slices(), "this backend has no reduce_scatter, all_gather and all_to_all");
+  }
+
+  template <class Call>
+  void collective(Call call) {
+    if (reserved_ && sender_ != std::this_thread::get_id()) {
+      throw_if_failed();
+      throw UsageError("the reducer is using its channel. Make the collective between steps.");
+    }
+    guarded(call);
   }
 
   template <class Call>
@@ -244,9 +281,15 @@ class Channel {
   std::mutex mutex_;
   std::exception_ptr failure_;  ///< Written once, before `failed_`.
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> reserved_ = false;
+  std::atomic<std::thread::id> sender_;
 };
 
-namespace detail {
+}  // namespace gradsync::backend
+
+namespace gradsync::detail {
+
+using backend::Channel;
 
 /// The calls by which a reducer sets up and stops its own channel.
 struct ChannelControl {
@@ -255,6 +298,9 @@ struct ChannelControl {
                            std::function<std::vector<std::string>(std::size_t)> names) {
     channel.bucket_names_ = std::move(names);
   }
+  /// While a step has the channel reserved, only the thread that is its sender may use it.
+  static void set_reserved(Channel& channel, bool on) noexcept { channel.reserved_ = on; }
+  static void set_sender(Channel& channel, std::thread::id id) noexcept { channel.sender_ = id; }
   /// Only a caller's thread may run `WaitOptions::interrupted`.
   static void set_on_caller_thread(Channel& channel, bool on) noexcept {
     channel.watch_.on_caller_thread_ = on;
@@ -263,5 +309,4 @@ struct ChannelControl {
   static void cancel(Channel& channel) noexcept { channel.watch_.cancelled_ = true; }
 };
 
-}  // namespace detail
-}  // namespace gradsync
+}  // namespace gradsync::detail

@@ -28,7 +28,7 @@ class NormGroup {
   }
 
  private:
-  Channel channel_;
+  backend::Channel channel_;
   detail::StreamOrder streams_;
   Buffer total_;
 };

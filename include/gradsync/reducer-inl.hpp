@@ -12,7 +12,9 @@ namespace gradsync {
 GRADSYNC_INLINE ReducerBase::ReducerBase(std::vector<Parameter> parameters, Options options,
                                          detail::Policies policies)
     : core_(std::make_shared<detail::ReducerCore>(std::move(parameters), std::move(options),
-                                                  std::move(policies))) {}
+                                                  std::move(policies))),
+      lifetime_(core_.get(),
+                [core = core_](const void* /*core*/) { core->on_reducer_destroyed(); }) {}
 
 GRADSYNC_INLINE void ReducerBase::add(ParamId id, ConstView gradient, Stream stream, Owner owner) {
   core_->contributions().add(id, gradient, stream, std::move(owner), detail::Release::after_run);

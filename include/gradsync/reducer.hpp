@@ -202,6 +202,7 @@ class ReducerBase {
   [[nodiscard]] int last_rank_with_data() const noexcept;
 
   std::shared_ptr<detail::ReducerCore> core_;
+  Owner lifetime_;  ///< Its end tells the core that the reducer is gone.
 };
 
 /// Synchronises the gradients of `parameters` over the ranks of `backend`. See `ReducerBase`.

@@ -63,7 +63,8 @@ class SparseReducer {
   const StepReport& abandon(Stream stream = {});
 
   /// Collective, in place of `finish`: ends one step as a rank that is out of data. Beside a dense
-  /// reducer, call it for each step that the other ranks finish, such as in `join`'s `on_step`.
+  /// reducer, call it after each `start_joined` and `wait` of that one, until all have joined. The
+  /// dense `join` will not do, since its `on_step` leaves out the steps that are dropped.
   const StepReport& finish_joined(Joined as = Joined::excluded, Stream stream = {});
 
   /// Takes part in steps until every rank has joined. See `ReducerBase::join`.

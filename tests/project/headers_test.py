@@ -63,6 +63,14 @@ class Together(Headers):
         twin = shutil.copy(unit, self.folder / "twin.o")
         run("ld", "--relocatable", unit, twin, "-o", self.folder / "both.o")
 
+    @unittest.skipIf(NVCC, "the compiled target is built by the host compiler")
+    def test_all_headers_compile_without_the_bodies(self):
+        source = self.source("all", chosen())
+        run(COMPILER, *flags(), "-DGRADSYNC_COMPILED", "-fsyntax-only", source)
+        for header in ("testing/conformance.hpp", "adapter_access.hpp"):
+            source = self.source("one", [header])
+            run(COMPILER, *flags(), "-DGRADSYNC_COMPILED", "-fsyntax-only", source)
+
     @unittest.skipIf(NVCC, "the host compiler's optimisation level is what a program mixes")
     def test_the_definitions_do_not_depend_on_the_optimisation_level(self):
         def ours(level: str) -> str:

@@ -125,6 +125,13 @@ class Packaging(unittest.TestCase):
         self.assertIn("U gradsync::ReducerBase::add(", symbols)
         self.assertNotIn("Launcher", symbols)
 
+    def test_a_c_project_finds_the_package_and_a_library_on_it_can_be_exported(self):
+        for languages in ("C", "CXX"):
+            _, succeeded, output = self.configure(
+                "exported", f"-DCMAKE_PREFIX_PATH={self.prefix}", f"-DLANGUAGE={languages}"
+            )
+            self.assertTrue(succeeded, output)
+
     def test_components_bring_their_libraries(self):
         present = setting("COMPONENTS")
         build, succeeded, output = self.configure(

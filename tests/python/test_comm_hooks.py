@@ -1,5 +1,8 @@
 """PyTorch's communication hooks."""
 
+import logging
+from unittest import mock
+
 import gradsync
 import pytest
 import torch
@@ -48,13 +51,40 @@ def test_late_parts_pass_through_the_hook_in_a_bucket_that_is_not_the_last(r):
     model.register_comm_hook(seen, keep_local)
     for step, repeats in enumerate([1, 1, 3]):
         seen.clear()
-        for one in (model, twin):
-            one.zero_grad()
-            loss(one(r.batch(step), repeats)).backward()
+        with mock.patch.object(logging.getLogger("gradsync"), "warning") as warning:
+            for one in (model, twin):
+                one.zero_grad()
+                loss(one(r.batch(step), repeats)).backward()
         for p, q in zip(model.parameters(), twin.parameters(), strict=True):
             assert_close(p.grad, q.grad, 1e-5)
         assert seen.count(True) == 1
+        assert warning.call_count == (step == 2)
     assert model.report().late
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@on_ranks(2)
+def test_powersgd_runs_once_a_bucket_when_a_layer_is_first_used(r, hidden):
+    def forward(m, x, uses_a):
+        if uses_a:
+            x = reentrant(m.a, x.requires_grad_()) if hidden else m.a(x)
+        return m.b(x)
+
+    def counted(state, bucket):
+        calls.append(bucket.index())
+        return powerSGD_hook.powerSGD_hook(state, bucket)
+
+    net = Net(forward, a=nn.Linear(D * 8, D * 8), b=nn.Linear(D * 8, 64))
+    (model, twin), calls = r.pair(net, bucket_cap_mb_list=[100]), []
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=2, start_powerSGD_iter=4)
+    model.register_comm_hook(state, counted)
+    for step in range(6):
+        for one in (model, twin):
+            one.zero_grad()
+            loss(one(r.batch(0, 1, D * 8), step >= 3)).backward()
+        r.assert_reduced(model, twin, tol=1e-3)
+        assert len(calls) == state.iter == step + 1
+        assert bool(model.report().late) == (hidden and step == 3)
 
 
 @on_ranks(2)

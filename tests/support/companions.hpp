@@ -58,7 +58,7 @@ class Workbench {
   }
 
  private:
-  Channel channel_;
+  backend::Channel channel_;
   std::vector<Buffer> memory_;
 };
 

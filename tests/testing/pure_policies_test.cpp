@@ -96,6 +96,13 @@ TEST_CASE("invalid shards fail the suite, and are a PlanError on every rank of a
   }
 }
 
+TEST_CASE("a suite's report is valid text, whatever a policy throws") {
+  const Edited throws{[](Plan&, const PlanInput&) { throw std::runtime_error("caf\xe9!"); }};
+  const std::string text = testing::check_bucketing(throws, small_model).text();
+  CHECK(text.find("caf") != std::string::npos);
+  CHECK(text.find('\xe9') == std::string::npos);
+}
+
 TEST_CASE("the bucketing suite finds what only some models or some ranks would show") {
   const Edited places_frozen{[](Plan& plan, const PlanInput& input) {
     const Parameter& first = input.parameters[0];

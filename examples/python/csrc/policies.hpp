@@ -53,9 +53,10 @@ struct HookWire {
   std::shared_ptr<Interpreter> python;
   Shared run;
   std::optional<c10::Stream> stream;  ///< The exchange's.
+  bool takes_late_parts;
 
-  static constexpr WireTraits traits() noexcept {
-    return {.name = "a communication hook", .alignment = 1, .repairs = true};
+  [[nodiscard]] WireTraits traits() const noexcept {
+    return {.name = "a communication hook", .alignment = 1, .repairs = takes_late_parts};
   }
   static std::size_t scratch_bytes(const BucketShape& /*shape*/) noexcept { return 0; }
 
@@ -74,7 +75,7 @@ struct HookWire {
           [&](const at::Tensor& flat) { exchange.gather(view_of(flat), scale); }, released);
       const py::cpp_function scatter(
           [&](const at::Tensor& flat) { exchange.scatter(view_of(flat)); }, released);
-      (*run)(exchange.index(), exchange.is_last(), ids, shape.count,
+      (*run)(exchange.index(), exchange.is_last(), exchange.is_repair(), ids, shape.count,
              detail::autograd::scalar_type(shape.dtype), gather, scatter,
              py::cpp_function([&] { return python->gave_up(); }));
     });

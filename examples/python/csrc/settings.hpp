@@ -62,8 +62,9 @@ inline void choose_policies(Settings& settings, const py::object& setup, const G
   const auto wire = setup.attr("wire").cast<std::string>();
   if (const py::object hook = setup.attr("hook"); !hook.is_none()) {
     settings.bucketing = WholeTensors{caps, true};
-    settings.wire = HookWire{python, share(hook), gpu.stream()};
-    settings.shares_its_channel = true;
+    settings.wire =
+        HookWire{python, share(hook), gpu.stream(), hook.attr("takes_late_parts").cast<bool>()};
+    settings.shares_its_channel = settings.wants_whole_buckets = true;
     return;
   }
   if (setup.attr("caps_are_listed").cast<bool>()) {

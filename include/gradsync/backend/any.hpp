@@ -87,7 +87,9 @@ class BackendModel final : public ErasedBackend {
     if constexpr (SubgroupBackend<B>)
       backend_.all_reduce_among(ranks, views, scale, watch);
     else
-      throw UsageError("this backend has no all_reduce_among.");
+      throw UsageError(
+          "this backend has no all_reduce_among. A wrapper around backend::Any must "
+          "forward sums_subgroups too.");
     direct_bytes_ += sent_by_all_reduce(total_bytes(views), static_cast<int>(ranks.size()));
   }
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) override {

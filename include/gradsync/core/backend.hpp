@@ -37,6 +37,9 @@ using Bounds = std::span<const std::size_t>;
 ///   ranks, the channel stays usable.
 /// - `poll()`: throws what a wait would, if a peer has aborted or called the roll. It does not
 ///   block. Only `SharedMemory` calls it, on a `SubgroupBackend`.
+/// - `bool moves_slices()`, `bool sums_subgroups()`: for a backend that has the members of a
+///   `SlicingBackend` or `SubgroupBackend` but knows only at run time whether they work, as `Any`
+///   and a wrapper around it do.
 /// - `std::vector<int> roll_call()`: after a timeout, the ranks that are not waiting too, in 1.5 s.
 /// - `std::size_t total_bytes_sent()`: what this rank has sent in all data collectives so far.
 ///   Without it, slices are taken to go straight to their owners, and results and broadcasts

@@ -47,7 +47,9 @@ struct ChannelControl;
 
 }  // namespace detail
 
+namespace backend {
 class Channel;
+}  // namespace backend
 
 /// The deadline of one collective. A backend calls `check()` at least every 50 ms while it waits.
 class Watch {
@@ -100,7 +102,7 @@ class Watch {
   void blame(detail::Activity activity) noexcept { activity_ = activity; }
 
  private:
-  friend class Channel;
+  friend class backend::Channel;
   friend struct detail::ChannelControl;
 
   WaitOptions options_;

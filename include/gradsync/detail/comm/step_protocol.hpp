@@ -169,6 +169,11 @@ class StepProtocol {
     return reduction_ == Reduction::mean ? channel_.size() / weighted_ranks() : 1;
   }
 
+  /// `scales.common` with that correction, rounded once.
+  [[nodiscard]] double final_scale(Scales scales) noexcept {
+    return reduction_ == Reduction::mean ? 1 / weighted_ranks() : scales.common;
+  }
+
  private:
   [[nodiscard]] std::size_t rank() const noexcept {
     return static_cast<std::size_t>(channel_.rank());

@@ -114,6 +114,7 @@ class Launcher {
   /// Launches the rest, and lets the step conclude.
   void finish() {
     while (next()) launch_next(false);
+    ChannelControl::set_reserved(channel_, true);
     if (thread_) thread_->post(launched_, true);
   }
 
@@ -123,6 +124,7 @@ class Launcher {
     if (!thread_) run(CommThread::conclusion);
     await_launched();
     launched_ = cursor_ = 0;
+    ChannelControl::set_reserved(channel_, false);
     return std::exchange(rejection_, nullptr);
   }
 
@@ -157,6 +159,7 @@ class Launcher {
     report_.buckets[index].overlapped = overlapped;
     cursor_ = 0;
     const std::size_t job = launched_++;
+    ChannelControl::set_reserved(channel_, true);
     local_.launch(schedule_.plan()[index]);
     if (!thread_) {
       run(job);
@@ -166,6 +169,7 @@ class Launcher {
 
   void run(std::size_t job) noexcept {
     if (channel_.failed()) return;
+    ChannelControl::set_sender(channel_, std::this_thread::get_id());
     try {
       if (job == CommThread::conclusion) {
         rejection_ = runner_.conclude();
@@ -175,6 +179,7 @@ class Launcher {
     } catch (...) {
       channel_.fail(std::current_exception());
     }
+    ChannelControl::set_sender(channel_, {});
   }
 
   StepRunner& runner_;

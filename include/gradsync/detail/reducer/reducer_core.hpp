@@ -31,9 +31,14 @@ class ReducerCore {
   ReducerCore(const ReducerCore&) = delete;
   ReducerCore& operator=(const ReducerCore&) = delete;
 
-  ~ReducerCore() {
-    launcher_.stop();
-    notice_.send(channel_, state_.phase() != Phase::idle);
+  ~ReducerCore() { launcher_.stop(); }
+
+  /// Call it when the reducer is destroyed. A graph or an adapter may keep this object for longer.
+  void on_reducer_destroyed() noexcept {
+    if (const char* reason = notice_.reason(state_.phase() != Phase::idle)) {
+      launcher_.stop();
+      notice_.send(channel_, reason);
+    }
   }
 
   // The parts that take the caller's calls

@@ -82,14 +82,15 @@ class StepControl {
     const Lock lock = writes_.enter_after_copies("launch");
     const std::optional<std::size_t> bucket = launcher_.next();
     if (!bucket) throw UsageError("launch_next was called with no bucket left.", {state_.step()});
-    std::optional<ParamId> open_slot;
+    std::optional<ParamId> unfinished;
     launcher_.for_each_waiting(*bucket + 1, [&](ParamId id) {
-      if (local_[id].leased() && !local_[id].launched()) open_slot = id;
+      const bool may_be_written = local_[id].leased() || local_[id].stable();
+      if (may_be_written && !launcher_.ready(id)) unfinished = id;
     });
     state_.open();
-    if (open_slot) state_.set_spoiled(true);
+    if (unfinished) state_.set_spoiled(true);
     on_device(channel_, [&] { launcher_.launch_below(*bucket + 1, overlapped); });
-    return open_slot;
+    return unfinished;
   }
 
   void await_launched() { launcher_.await_launched(); }

@@ -268,7 +268,7 @@ class SparseStep {
       for (const Table& table : tables_) {
         if (table.values.dtype == dtype && table.values.count > 0) views_.push_back(table.values);
       }
-      if (!views_.empty()) channel_.all_reduce(views_, scales.common * protocol_.correction());
+      if (!views_.empty()) channel_.all_reduce(views_, protocol_.final_scale(scales));
     }
     report_.bytes_sent += channel_.total_bytes_sent() - sent_before;
   }

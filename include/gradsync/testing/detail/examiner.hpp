@@ -38,7 +38,7 @@ class Examiner {
   template <class... Words>
   void require(bool holds, const Words&... words) {
     std::string& failure = report_.rules.back().failure;
-    if (!holds && failure.empty()) failure = cat(setting_, words...);
+    if (!holds && failure.empty()) failure = valid_text(cat(setting_, words...));
   }
 
   [[nodiscard]] const testing::Report& report() const noexcept { return report_; }

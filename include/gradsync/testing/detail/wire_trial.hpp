@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "gradsync/bucketing/sharded.hpp"
+#include "gradsync/device/element.hpp"
 #include "gradsync/reducer.hpp"
 #include "gradsync/testing/detail/examiner.hpp"
 #include "gradsync/testing/detail/probe.hpp"

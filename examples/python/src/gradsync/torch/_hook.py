@@ -1,13 +1,22 @@
 """Runs DDP's communication hooks."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
 from gradsync.errors import AbortedError, DeadlineError, UsageError
+
+_LINEAR_HOOKS = (
+    default_hooks.allreduce_hook,
+    default_hooks.fp16_compress_hook,
+    default_hooks.bf16_compress_hook,
+)
 
 
 def _real_shape(parameter: torch.Tensor) -> tuple[int, ...]:
@@ -54,11 +63,16 @@ class HookRunner:
         self._state = state
         self._deadline = deadline
         self.parameters: list[torch.Tensor] = []
+        # PowerSGD counts steps by its calls, and divides by zero on a bucket that is mostly empty.
+        # It approximates the mean, so a plain all-reduce of late parts serves it.
+        self.takes_late_parts = not isinstance(state, PowerSGDState)
+        self._warns_of_late_parts = hook not in _LINEAR_HOOKS
 
     def __call__(
         self,
         index: int,
         is_last: bool,
+        is_repair: bool,
         ids: list[int],
         count: int,
         dtype: torch.dtype,
@@ -68,6 +82,13 @@ class HookRunner:
     ) -> None:
         parameters = [self.parameters[i] for i in ids]
         device = parameters[0].device
+        if is_repair and self._warns_of_late_parts:
+            self._warns_of_late_parts = False
+            logging.getLogger("gradsync").warning(
+                "gradsync: the communication hook runs a second time on bucket %d, with gradients "
+                "that came after it had left. If it needs whole buckets, pass overlap=False.",
+                index,
+            )
         with torch.no_grad():
             padded = torch.empty(count, dtype=dtype, device=device)
             gather(padded)

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "gradsync/adapters/torch/detail/hooks.hpp"
 #include "gradsync/adapters/torch/detail/overlap.hpp"
 #include "gradsync/adapters/torch/detail/parameter_table.hpp"
 #include "gradsync/adapters/torch/detail/training_loop.hpp"
@@ -49,6 +50,7 @@ class BackwardPass {
     reducer.set_tag(progress_.tag());
     if (settings_.begin_step) settings_.begin_step();
     overlap_.begin_step(runs_backward);
+    if (runs_backward && settings_.wants_whole_buckets) wait_for_those_in_the_graph();
   }
 
   /// Whether the gradients hold a part of an earlier, accumulating pass that threw.
@@ -91,6 +93,13 @@ class BackwardPass {
   }
 
  private:
+  void wait_for_those_in_the_graph() {
+    for (const auto& [parameter, dense] : table_.entries()) {
+      if (dense && will_reach(parameter.accumulator().get()))
+        overlap_.note_coming(dense->memory().id());
+    }
+  }
+
   bool kernel_added(std::size_t index) const {
     return settings_.take_added_mark && settings_.take_added_mark(index);
   }

@@ -43,6 +43,12 @@ inline bool will_run(torch::autograd::Node* node) {
   return found != filter.end() && found->second.needed_;
 }
 
+/// Whether the node is in the current pass's graph, and will run. It cannot see into a nested pass.
+inline bool will_reach(torch::autograd::Node* node) {
+  const auto* graph = torch::autograd::get_current_graph_task_nodes_in_graph();
+  return graph != nullptr && graph->contains(node) && will_run(node);
+}
+
 /// The hooks by which autograd tells a reducer of each accumulation and of its outputs. The calls
 /// come with `mutex_` held, inside a pass.
 class Listener : public Participant {
@@ -55,9 +61,6 @@ class Listener : public Participant {
     thread_local int searched_task = -1;
     const int task = torch::autograd::get_current_graph_task_id();
     if (std::exchange(searched_task, task) == task) return;
-    const auto will_accumulate = [&](torch::autograd::Node* node) {
-      return graph.contains(node) && will_run(node);
-    };
     std::vector<Weak> ahead;
     {
       const std::scoped_lock lock(waiting().mutex);
@@ -67,7 +70,7 @@ class Listener : public Participant {
       std::erase_if(waiting().accumulators,
                     [](const auto& entry) { return entry.first.expired(); });
       for (const auto& [listener, nodes] : waiting().accumulators) {
-        if (std::ranges::any_of(nodes, will_accumulate)) ahead.push_back(listener);
+        if (std::ranges::any_of(nodes, will_reach)) ahead.push_back(listener);
       }
     }
     for (const Weak& weak : ahead) tell_of_output(weak);

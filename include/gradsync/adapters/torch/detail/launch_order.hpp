@@ -82,6 +82,7 @@ class LaunchOrder {
     leave();
     role_ = Role::undecided;
     now_ = {};
+    coming_.assign(reducer_.parameters().size(), false);
     flags_ = (has_pass ? 0U : had_no_pass) | (wanted_ ? 0U : overlap_not_wanted);
     in_backward_ = has_pass;
     followers_agreed_ = held_back_ = false;
@@ -94,9 +95,13 @@ class LaunchOrder {
     members.insert(std::ranges::upper_bound(members, age_, {}, &LaunchOrder::age_), this);
   }
 
+  /// Keeps the parameter's bucket from counting as ready until the parameter has got a gradient.
+  void note_coming(ParamId id) { coming_[id] = true; }
+
   /// A parameter has got a gradient. Launches the buckets that are ready, and whose point has come.
   void note_arrival(ParamId id) {
     const std::scoped_lock lock(group_->mutex);
+    coming_[id] = false;
     choose_roles();
     if (role_ == Role::waiting) return;
     points().note_arrival(id, now_);
@@ -291,6 +296,8 @@ class LaunchOrder {
         held_back_ = held_back_ || only_if_ready;
         break;
       }
+      const auto is_coming = [&](const Piece& piece) { return coming_[piece.id]; };
+      if (only_if_ready && std::ranges::any_of(reducer_.plan()[*bucket], is_coming)) break;
       launch_next();
     }
   }
@@ -343,6 +350,7 @@ class LaunchOrder {
   std::shared_ptr<Group> group_;
   Role role_ = Role::undecided;
   Point now_;
+  std::vector<bool> coming_;
   std::uint32_t flags_ = 0;
   bool in_backward_ = false;
   bool followers_agreed_ = false;

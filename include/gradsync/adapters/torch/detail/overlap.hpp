@@ -37,6 +37,10 @@ class Overlap {
     if (order_) order_->begin_step(has_pass);
   }
 
+  void note_coming(ParamId id) {
+    if (order_) order_->note_coming(id);
+  }
+
   void note_arrival(ParamId id) {
     if (order_) {
       order_->note_arrival(id);

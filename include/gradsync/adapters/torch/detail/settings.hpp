@@ -18,6 +18,8 @@ struct Settings {
   wire::Any wire{};
   /// The wire uses a channel that others use too, so its collectives need an order among theirs.
   bool shares_its_channel = false;
+  /// With that: a bucket waits for each parameter in the pass's graph, whatever the forecast says.
+  bool wants_whole_buckets = false;
   /// `Launch::manual` comes from `overlap=False`, and is logged like any other lack of overlap.
   bool warns_of_manual_launch = false;
   /// The reducer's ranks in the job's numbering, ascending. If empty, its own numbers.

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <forward_list>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -84,17 +85,14 @@ class Communicator {
   void split(ncclComm_t parent, int rank, Watch& watch) {
     shared_->avoid_abort = true;
     run("ncclCommSplit", watch, [parent, rank](Shared& shared) {
-      // A thread of NCCL's may fill this in after we have given up; it is then never freed.
-      auto* child = new ncclComm_t();
+      ncclComm_t* child = permanent_handle();
       ncclResult_t result = ncclCommSplit(parent, 0, rank, child, nullptr);
       while (!is_error(result) && std::atomic_ref(*child).load() == nullptr) {
         result = shared.await_progress(parent);
       }
       if (is_error(result)) return result;
       std::atomic_ref(shared.handle).store(*child);
-      result = shared.await_progress(parent);
-      if (result == ncclSuccess) delete child;
-      return result;
+      return shared.await_progress(parent);
     });
   }
 
@@ -271,6 +269,14 @@ class Communicator {
       const OnDevice on(shared_->device);
       work();
     }
+  }
+
+  /// Memory for a handle that is never freed: a thread of NCCL's may fill it in after we give up.
+  static ncclComm_t* permanent_handle() {
+    static std::mutex mutex;
+    static auto* const handles = new std::forward_list<ncclComm_t>();
+    const std::scoped_lock lock(mutex);
+    return &handles->emplace_front();
   }
 
   static ncclResult_t state_of(ncclComm_t handle) noexcept {

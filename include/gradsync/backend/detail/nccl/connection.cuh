@@ -13,8 +13,8 @@
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/backend/detail/nccl/bit_staging.hpp"
-#include "gradsync/backend/detail/nccl/bootstrap.hpp"
 #include "gradsync/backend/detail/nccl/monitor.hpp"
+#include "gradsync/backend/nccl/bootstrap.hpp"
 #include "gradsync/device/cuda/device.cuh"
 
 namespace gradsync::detail::gpu {

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.21)
+project(framework LANGUAGES ${LANGUAGE})
+
+find_package(gradsync REQUIRED)
+if(LANGUAGE STREQUAL CXX)
+  add_library(framework STATIC quickstart.cpp)
+  target_link_libraries(framework PUBLIC gradsync::compiled)
+  install(TARGETS framework EXPORT framework)
+  install(EXPORT framework DESTINATION share)
+endif()
