@@ -159,6 +159,17 @@ DOCTEST_TEST_CASE("errors leave backward as gradsync's own types") {
                                gradsync::UsageError);
 }
 
+DOCTEST_TEST_CASE("a function that connects no c10d group is refused") {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  run_threads(2, [&](const Threads& end) {
+    gradsync::backend::C10d backend(store, end.rank(), end.size(),
+                                    [](auto&&... /*arguments*/) { return nullptr; });
+    gradsync::Watch watch;
+    DOCTEST_CHECK_THROWS_WITH_AS(backend.open(watch), doctest::Contains("returned none"),
+                                 gradsync::UsageError);
+  });
+}
+
 DOCTEST_TEST_CASE("the c10d backend passes the conformance suite") {
   const auto store = c10::make_intrusive<c10d::HashStore>();
   run_threads(3, [&](const Threads& end) {

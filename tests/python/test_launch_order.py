@@ -91,6 +91,9 @@ def test_two_wrappers_in_one_pass_both_overlap(r, older):
             loss(second(first(r.batch(step)))).backward()
         for model, twin in pairs:
             r.assert_reduced(model, twin)
+        if step == 0:
+            younger = pairs[1 if older == "first" else 0][0]
+            assert "still learning" in younger.report().overlap_off
     for model, _ in pairs:
         assert model.report().overlap_off is None
         assert overlapped(model) > 0

@@ -76,6 +76,21 @@ def test_a_rank_that_has_joined_ends_with_the_state_of_one_with_data(r):
         assert r.rank == 0 or torch.allclose(p, q - 0.1 * q.grad, atol=1e-6)
 
 
+@on_ranks(2)
+def test_a_rank_that_joins_does_not_bring_the_gradients_that_it_has_left(r):
+    net = nn.Sequential(nn.Embedding(4, D, sparse=True), mlp())
+    model, twin = r.pair(net)
+    rows = torch.tensor([r.rank])
+    with model.join():
+        with model.no_sync() if r.rank == 0 else contextlib.nullcontext():
+            loss(model(rows)).backward()
+        means = [p.grad.to_dense().clone() for p in net.parameters()]
+    if r.rank == 1:
+        loss(twin(rows)).backward()
+        for mean, q in zip(means, twin.parameters(), strict=True):
+            assert_close(mean, q.grad.to_dense() / 2, 1e-5)
+
+
 @pytest.mark.parametrize("by_initial_size", [True, False])
 @pytest.mark.parametrize("generic", [False, True])
 @on_ranks(3)

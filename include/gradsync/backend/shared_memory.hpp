@@ -240,7 +240,7 @@ class SharedMemory {
     if (compared.differ(0)) detail::throw_different_collectives();
     if (location == 0 || compared.differ(1)) return inner_.all_reduce(views, scale, watch);
 
-    barrier_polling_other_hosts(watch);
+    // Every rank has come to that exchange, so the neighbours' views are ready to be read.
     segments_.clear();
     if (!map_.cross_host_ranks.empty()) {
       const auto peers = group_->peers_of(views);
@@ -261,10 +261,6 @@ class SharedMemory {
     }
     const std::size_t own = detail::total_bytes(segments_);
     bytes_shared_ += detail::total_bytes(views) - own + (own * (map_.neighbours.size() - 1));
-    barrier_polling_other_hosts(watch);
-  }
-
-  void barrier_polling_other_hosts(Watch& watch) {
     at_barrier([&] {
       group_->barrier().wait(watch, [&] {
         if constexpr (requires { inner_.poll(); }) across_hosts([&] { inner_.poll(); });

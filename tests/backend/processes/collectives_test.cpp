@@ -160,6 +160,20 @@ TEST_SUITE("eight ranks") {
     });
   }
 
+  TEST_CASE("an empty view, which lies in no shared memory, may be in a collective") {
+    on_ranks(4, [](MPI_Comm comm) {
+      for (const Kind kind : {Kind::shared, Kind::two_hosts}) {
+        Fixture f(kind, comm);
+        const View view = f.memory(Whose::backend, DType::f32).slice(0, 500);
+        const View empty(nullptr, 0, DType::f32);
+        fill_pattern(view, f.end.rank());
+        f.end.all_reduce(std::array{empty, view}, 0.5, f.watch);
+        CHECK(holds(view, [&](std::size_t i) { return f.half_sum(i); }));
+        f.end.all_gather(empty, std::vector<std::size_t>(5, 0), f.watch);
+      }
+    });
+  }
+
   TEST_CASE("disjoint sets of ranks sum among themselves at the same time") {
     backend::Mpi mpi(MPI_COMM_WORLD, {.chunk_bytes = 64});
     Watch watch;

@@ -176,6 +176,20 @@ TEST_SUITE("over threads") {
     CHECK(backend::Any(backend::Mpi()).sums_subgroups());
   }
 
+  TEST_CASE("backend::Any counts a subgroup's sum for a backend that counts nothing") {
+    struct Uncounted : backend::Threads {
+      void total_bytes_sent() = delete;
+      static void all_reduce_among(std::span<const int> /*ranks*/, std::span<const View> /*views*/,
+                                   double /*scale*/, Watch& /*watch*/) {}
+    };
+    backend::Any any = Uncounted();
+    std::vector<float> values(100);
+    const View view = values;
+    Watch watch;
+    any.all_reduce_among(std::array{0, 2, 4, 6}, {&view, 1}, 1, watch);
+    CHECK(any.total_bytes_sent() == 600);  // a ring of four sends 3/4 of 400 bytes twice
+  }
+
   TEST_CASE("the roll call names only the absent rank, wherever the others wait") {
     for (const bool shared : {true, false}) {
       std::array<std::vector<int>, 3> missing;

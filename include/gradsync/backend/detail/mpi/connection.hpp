@@ -17,6 +17,7 @@
 
 #include "gradsync/core/view.hpp"
 #include "gradsync/core/watch.hpp"
+#include "gradsync/detail/util/keep_for_good.hpp"
 
 namespace gradsync::detail {
 
@@ -41,15 +42,6 @@ inline bool mpi_is_running() noexcept {
 
 /// Set once a wait has timed out: `MPI_Finalize` might then wait for a rank that never comes.
 inline std::atomic<bool> mpi_lost_a_rank = false;
-
-/// For memory that a pending request points to. A request that a peer has matched cannot be
-/// cancelled, and advances inside any later MPI call.
-inline void keep_for_good(Owner memory) {
-  static std::mutex mutex;
-  static auto* const kept = new std::vector<Owner>();
-  const std::scoped_lock lock(mutex);
-  kept->push_back(std::move(memory));
-}
 
 /// Polls on while a wait is young: for longer than a sleeping peer takes to wake, or the two would
 /// keep sending each other to sleep. Later it sleeps for a small share of the time so far, since

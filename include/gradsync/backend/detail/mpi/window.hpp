@@ -125,7 +125,8 @@ class MpiWindow {
   /// For an exchange that is not pipelined.
   Round& only_round() noexcept { return rounds_[0]; }
 
-  /// After a failure: keeps whatever pending requests may point to.
+  /// After a failure: keeps whatever pending requests may point to. One that a peer has matched
+  /// cannot be cancelled, and advances inside any later MPI call.
   void abandon() {
     const auto idle = [](const Round& round) { return round.requests.empty(); };
     if (std::all_of(rounds_.begin(), rounds_.end(), idle)) return;

@@ -7,7 +7,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <forward_list>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -18,6 +17,7 @@
 #include "gradsync/backend/detail/nccl/calls.hpp"
 #include "gradsync/backend/detail/nccl/config.hpp"
 #include "gradsync/core/watch.hpp"
+#include "gradsync/detail/util/keep_for_good.hpp"
 #include "gradsync/detail/util/worker.hpp"
 
 namespace gradsync::detail::gpu {
@@ -85,8 +85,9 @@ class Communicator {
   void split(ncclComm_t parent, int rank, Watch& watch) {
     shared_->avoid_abort = true;
     run("ncclCommSplit", watch, [parent, rank](Shared& shared) {
-      ncclComm_t* child = permanent_handle();
-      ncclResult_t result = ncclCommSplit(parent, 0, rank, child, nullptr);
+      const auto child = std::make_shared<ncclComm_t>();
+      keep_for_good(child);  // a thread of NCCL's may fill it in after we have given up
+      ncclResult_t result = ncclCommSplit(parent, 0, rank, child.get(), nullptr);
       while (!is_error(result) && std::atomic_ref(*child).load() == nullptr) {
         result = shared.await_progress(parent);
       }
@@ -269,14 +270,6 @@ class Communicator {
       const OnDevice on(shared_->device);
       work();
     }
-  }
-
-  /// Memory for a handle that is never freed: a thread of NCCL's may fill it in after we give up.
-  static ncclComm_t* permanent_handle() {
-    static std::mutex mutex;
-    static auto* const handles = new std::forward_list<ncclComm_t>();
-    const std::scoped_lock lock(mutex);
-    return &handles->emplace_front();
   }
 
   static ncclResult_t state_of(ncclComm_t handle) noexcept {
