@@ -17,13 +17,13 @@ add_subdirectory(train)
 
 foreach(example flat_buffer replica_threads)
   add_executable(${example} ${example}.cpp)
-  target_link_libraries(${example} PRIVATE gradsync::gradsync)
+  target_link_libraries(${example} PRIVATE gradsync::compiled)
 endforeach()
 
 find_package(Eigen3 3.4 QUIET NO_MODULE)
 if(TARGET Eigen3::Eigen)
   add_executable(eigen_view eigen_view.cpp)
-  target_link_libraries(eigen_view PRIVATE gradsync::gradsync Eigen3::Eigen)
+  target_link_libraries(eigen_view PRIVATE gradsync::compiled Eigen3::Eigen)
 endif()
 
 # dlpack, libtorch and python are projects of their own.

@@ -1,7 +1,7 @@
 # All but the backend. Each main_* file adds one, so that a build needs only that one's dependency.
 add_library(train_common STATIC trainer.cpp job.cpp progress.cpp settings.cpp text.cpp)
 set_target_properties(train_common PROPERTIES UNITY_BUILD ON)
-target_link_libraries(train_common PUBLIC gradsync::gradsync train_model)
+target_link_libraries(train_common PUBLIC gradsync::compiled train_model)
 target_compile_definitions(train_common PRIVATE TRAIN_DEFAULT_TEXT="${gradsync_SOURCE_DIR}/LICENSE")
 
 # Optimised in every build, since training is most of the time that its tests take.

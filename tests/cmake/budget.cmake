@@ -10,7 +10,7 @@ endif()
 include(${CMAKE_CURRENT_SOURCE_DIR}/sim/sim.cmake)
 
 add_executable(budget_count budget/count.cpp)
-target_link_libraries(budget_count PRIVATE gradsync_sim ${CMAKE_DL_LIBS})
+target_link_libraries(budget_count PRIVATE gradsync::compiled gradsync_sim ${CMAKE_DL_LIBS})
 
 add_test(NAME budget COMMAND ${Python3_EXECUTABLE} -B -m budget.native_test
          WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})

@@ -11,7 +11,7 @@ include(${CMAKE_CURRENT_SOURCE_DIR}/sim/sim.cmake)
 function(gradsync_simulated_program name source)
   set_source_files_properties(${PROJECT_SOURCE_DIR}/${source} PROPERTIES LANGUAGE CXX)
   add_executable(simulated_${name} ${PROJECT_SOURCE_DIR}/${source})
-  target_link_libraries(simulated_${name} PRIVATE gradsync_sim ${ARGN})
+  target_link_libraries(simulated_${name} PRIVATE gradsync::compiled gradsync_sim ${ARGN})
 endfunction()
 
 gradsync_simulated_program(slurm examples/slurm/main.cu)
