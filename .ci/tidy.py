@@ -27,6 +27,7 @@ NEED_TORCH = (
     "examples/python/csrc/",
     "include/gradsync/adapters/torch",
     "include/gradsync/backend/c10d",
+    "include/gradsync/backend/detail/c10d/",
     "tests/libtorch/",
     "tests/python/",
 )

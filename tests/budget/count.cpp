@@ -17,6 +17,7 @@
 #include "gradsync/backend/nccl.cuh"
 #include "gradsync/bucketing/by_arrival.hpp"
 #include "gradsync/bucketing/sharded.hpp"
+#include "gradsync/detail/util/bits.hpp"
 #include "gradsync/precision/narrow_wire.hpp"
 #include "gradsync/reducer.hpp"
 #include "sim/sim.hpp"
