@@ -17,7 +17,7 @@ set(processes ${CMAKE_CURRENT_SOURCE_DIR}/backend/processes)
 set(sources main collectives_test cost_test faults_test hosts_test mpi_test reducer_test
             shared_memory_test count_sends conformance_test)
 list(TRANSFORM sources REPLACE ".+" "backend/processes/\\0.cpp")
-gradsync_test(process_tests OWN_MAIN NO_REGISTER LIBRARIES gradsync::mpi
+gradsync_test(process_tests OWN_MAIN NO_REGISTER LIBRARIES gradsync::mpi gradsync::compiled
               SOURCES ${sources} support/heap.cpp)
 set_source_files_properties(support/heap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
