@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <gradsync/detail/util/hash.hpp>
 #include <gradsync/gradsync.hpp>
 #include <optional>
 #include <string>
