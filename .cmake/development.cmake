@@ -18,6 +18,3 @@ if(GRADSYNC_SANITIZE)
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${GRADSYNC_SANITIZE};-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=${GRADSYNC_SANITIZE})
 endif()
-if(GRADSYNC_SANITIZE MATCHES address)  # it finds these faults too, and the checks are slow to compile
-  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=null,object-size>)
-endif()

@@ -50,9 +50,9 @@ def test_hosts_with_unequal_numbers_of_ranks_agree(r):
     model, twin = r.pair(mlp())
     for step in range(3):
         r.step(model, twin, step)
-    # A rank maps the memory of each rank on its host.
+    # A rank maps the gradients and the scratch of each rank on its host.
     first, alone, second = r.gather(shared_mappings())
-    assert first == second > alone > 0
+    assert first == second == alone + 2
 
 
 @pytest.mark.any_device
