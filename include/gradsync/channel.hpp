@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -182,8 +181,7 @@ class Channel {
   }
 
   void require_slices(ConstView view, Bounds bounds) const {
-    require(std::cmp_equal(bounds.size(), size_ + 1) && bounds.front() == 0 &&
-                bounds.back() <= view.count && std::is_sorted(bounds.begin(), bounds.end()),
+    require(detail::bounds_fit(view, bounds, size_),
             "bounds must ascend from 0 within the view, and be one more than there are ranks");
     require(moves_slices(), "this backend has no reduce_scatter, all_gather and all_to_all");
   }

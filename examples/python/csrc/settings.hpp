@@ -64,7 +64,7 @@ inline void choose_policies(Settings& settings, const py::object& setup, const G
     settings.bucketing = WholeTensors{caps, true};
     settings.wire =
         HookWire{python, share(hook), gpu.stream(), hook.attr("takes_late_parts").cast<bool>()};
-    settings.shares_its_channel = settings.wants_whole_buckets = true;
+    settings.shares_its_channel = true;
     return;
   }
   if (setup.attr("caps_are_listed").cast<bool>()) {

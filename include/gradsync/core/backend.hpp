@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "gradsync/core/device.hpp"
 #include "gradsync/core/view.hpp"
@@ -86,6 +88,12 @@ concept SubgroupBackend =
     };
 
 namespace detail {
+
+/// Whether `bounds` are `Bounds` for this many ranks, and lie within `view`.
+inline bool bounds_fit(ConstView view, Bounds bounds, int ranks) noexcept {
+  return std::cmp_equal(bounds.size(), ranks + 1) && bounds.front() == 0 &&
+         bounds.back() <= view.count && std::is_sorted(bounds.begin(), bounds.end());
+}
 
 /// Whether a backend has a capability. One that is chosen at run time has the members in any case,
 /// and says so itself.

@@ -194,8 +194,7 @@ class BucketExchange final : public Exchange {
     require_flat(flat, "a residual");
   }
   void require_bounds(ConstView view, Bounds bounds) const {
-    if (bounds.size() != shape().bounds.size() || bounds.front() != 0 ||
-        bounds.back() > view.count || !std::is_sorted(bounds.begin(), bounds.end())) {
+    if (!bounds_fit(view, bounds, channel_.size())) {
       misuse("must give bounds that ascend from 0 within the view, one more than there are ranks");
     }
   }

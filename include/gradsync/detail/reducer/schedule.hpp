@@ -136,7 +136,7 @@ class Schedule {
     // Broadcasts and the reduction of late gradients go through the scratch a part at a time. On a
     // GPU each part costs three launches, so a large model gets longer parts.
     constexpr std::size_t shortest_part = std::size_t{4} << 20U;
-    constexpr std::size_t alignment_slack = std::size_t{16} * 64;  // for 16 arrays of a wire's
+    constexpr std::size_t alignment_slack = std::size_t{16} * 64;  // pads up to 16 wire arrays
     std::size_t needed = 4096;
     for (ParamId id = 0; id < model_.size(); ++id) needed += model_.gradient_bytes(id);
     const std::size_t longest_part = shortest_part * (model_.memory() == Memory::host ? 1 : 8);

@@ -50,7 +50,7 @@ class BackwardPass {
     reducer.set_tag(progress_.tag());
     if (settings_.begin_step) settings_.begin_step();
     overlap_.begin_step(runs_backward);
-    if (runs_backward && settings_.wants_whole_buckets) wait_for_those_in_the_graph();
+    if (runs_backward && settings_.shares_its_channel) note_parameters_in_graph();
   }
 
   /// Whether the gradients hold a part of an earlier, accumulating pass that threw.
@@ -93,7 +93,7 @@ class BackwardPass {
   }
 
  private:
-  void wait_for_those_in_the_graph() {
+  void note_parameters_in_graph() {
     for (const auto& [parameter, dense] : table_.entries()) {
       if (dense && will_reach(parameter.accumulator().get()))
         overlap_.note_coming(dense->memory().id());

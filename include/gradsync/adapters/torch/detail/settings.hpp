@@ -16,10 +16,9 @@ struct Settings {
   GradientMode mode = GradientMode::view;
   bucketing::Any bucketing = bucketing::ByArrival{};
   wire::Any wire{};
-  /// The wire uses a channel that others use too, so its collectives need an order among theirs.
+  /// The wire is a communication hook, on a channel that others use too. So its collectives need an
+  /// order among theirs, and its buckets wait for each parameter that is in the pass's graph.
   bool shares_its_channel = false;
-  /// With that: a bucket waits for each parameter in the pass's graph, whatever the forecast says.
-  bool wants_whole_buckets = false;
   /// `Launch::manual` comes from `overlap=False`, and is logged like any other lack of overlap.
   bool warns_of_manual_launch = false;
   /// The reducer's ranks in the job's numbering, ascending. If empty, its own numbers.
