@@ -27,6 +27,7 @@ PATIENCE = int(
     os.environ.get("GRADSYNC_TEST_PATIENCE", "240")
 )  # seconds until a test counts as hanging
 D = 8
+VIEWS = pytest.mark.parametrize("views", [True, False])
 
 
 @dataclass
