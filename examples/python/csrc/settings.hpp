@@ -8,11 +8,11 @@
 #include <cstddef>
 #include <memory>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "collectives.hpp"
+#include "front_end.hpp"
 #include "gpu.hpp"
 #include "gradsync/adapters/torch/detail/autograd_reducer.hpp"
 #include "gradsync/backend/c10d.hpp"
@@ -24,15 +24,6 @@
 namespace gradsync::python {
 
 using namespace detail::autograd;
-
-inline std::vector<NamedTensor> named_tensors(const py::object& triples) {
-  std::vector<NamedTensor> tensors;
-  for (auto& [name, tensor, rule] :
-       triples.cast<std::vector<std::tuple<std::string, at::Tensor, int>>>()) {
-    tensors.push_back({std::move(name), std::move(tensor), static_cast<BufferRule>(rule)});
-  }
-  return tensors;
-}
 
 /// Another reference to an object that Python holds, whatever holder PyTorch has given its class.
 template <class T>
@@ -89,20 +80,7 @@ inline Settings settings_of(const py::object& setup, const Gpu& gpu,
   if (mode == "copy") settings.mode = GradientMode::copy;
   if (mode == "main_grad") settings.mode = GradientMode::main_grad;
 
-  settings.rethrow = [python] { python->raise(); };
-  settings.begin_step = [python, call = share(setup.attr("begin_step"))] {
-    const LaunchOrder::OwnCollectives own;  // PyTorch's `Join` has one here
-    python->call([&] { (*call)(); });
-  };
-  settings.list_buffers = [python, call = share(setup.attr("list_buffers"))] {
-    return python->call([&] { return named_tensors((*call)()); });
-  };
-  settings.take_added_mark = [python, call = share(setup.attr("take_added_mark"))](std::size_t i) {
-    return python->call([&] { return (*call)(i).cast<bool>(); });
-  };
-  settings.end_step = [python, call = share(setup.attr("end_step"))](bool is_root, bool in_place) {
-    return python->call([&] { return named_tensors((*call)(is_root, in_place)); });
-  };
+  settings.front_end = front_end_of(setup, python);
   choose_policies(settings, setup, gpu, python);
   if (const py::object group = setup.attr("group"); !group.is_none()) {
     settings.ranks = group.attr("ranks").cast<std::vector<int>>();

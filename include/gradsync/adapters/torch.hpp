@@ -49,8 +49,8 @@ class TorchReducer {
                       .bucketing = std::move(bucketing),
                       .wire = std::move(wire)};
     if (!buffers->all.empty()) {
-      settings.list_buffers = [buffers] { return buffers->all; };
-      settings.end_step = [buffers](bool /*is_root*/, bool in_place) {
+      settings.front_end.list_buffers = [buffers] { return buffers->all; };
+      settings.front_end.end_step = [buffers](bool /*is_root*/, bool in_place) {
         return buffers->writable(!in_place);
       };
     }

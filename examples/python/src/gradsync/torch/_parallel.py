@@ -11,17 +11,17 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.utils import _to_kwargs
-from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from torch.nn.parallel.distributed import _find_tensors
 
 from gradsync import _C
 from gradsync.errors import UsageError
 from gradsync.torch import _compat
 from gradsync.torch._engine import Engine
+from gradsync.torch._groups import choose_group
 from gradsync.torch._join import Joining
 from gradsync.torch._report import StepReport
-from gradsync.torch._setup import MIB, Options
-from gradsync.torch._structure import ignored_names
+from gradsync.torch._setup import Options
+from gradsync.torch._surface import DdpSurface
 
 _IS_A_COPY = (
     "this wrapper is a copy, so it has no connection to other ranks and cannot train. "
@@ -33,7 +33,7 @@ def _refuse_to_train(_gradient: torch.Tensor) -> None:
     raise UsageError(_IS_A_COPY)
 
 
-class DistributedDataParallel(TorchDDP):
+class DistributedDataParallel(DdpSurface):
     """PyTorch's `DistributedDataParallel`, for any pattern of forward and backward passes.
 
     When `backward()` returns, each `.grad` is the mean over the ranks, or `None` if no rank used
@@ -82,6 +82,8 @@ class DistributedDataParallel(TorchDDP):
         deadline: float | timedelta | None = None,
         overlap: bool | None = None,
         shared_memory: bool = True,
+        sync_bare_module: bool | None = None,
+        check_replicas: bool = True,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -97,7 +99,7 @@ class DistributedDataParallel(TorchDDP):
         if forward_sync_buffers is None:
             forward_sync_buffers = buffers_at_start
         options = Options(
-            process_group=_compat.choose_group(process_group, device_mesh),
+            process_group=choose_group(process_group, device_mesh),
             bucket_cap_mb=bucket_cap_mb,
             bucket_cap_mb_list=bucket_cap_mb_list,
             bucket_views=gradient_as_bucket_view,
@@ -109,9 +111,11 @@ class DistributedDataParallel(TorchDDP):
             deadline=deadline,
             overlap=overlap,
             shared_memory=shared_memory,
+            sync_bare_module=sync_bare_module,
+            check_replicas=check_replicas,
         )
         engine = Engine(module, options)
-        self._engine: Engine | None = engine
+        self._engine = engine
         self.module = module
         self.device = engine.device
         self.device_type = engine.device.type
@@ -122,20 +126,7 @@ class DistributedDataParallel(TorchDDP):
             engine.broadcast_state(0, buffers_at_start)
         engine.on_step = _notifier_of(self)
         self.require_backward_grad_sync = True
-
-        # For code that reads them off a DDP. `torch.compile` splits graphs at `bucket_bytes_cap`.
-        self.process_group = options.process_group
-        self.bucket_bytes_cap = max(*options.caps, MIB)  # it refuses less
-        self.dim = dim
-        self.find_unused_parameters = find_unused_parameters
-        self.static_graph = static_graph
-        self.gradient_as_bucket_view = gradient_as_bucket_view
-        self.parameters_to_ignore = ignored_names(module)
-        self.require_forward_param_sync = True
-        self.use_side_stream_for_tensor_copies = True
-        self.broadcast_bucket_size = 250 << 20
-        self.reducer: Any = _compat.ReducerStandIn(engine)
-        self.logger = None
+        self._set_ddp_fields(dim, find_unused_parameters, static_graph)
 
     # What is new
 
@@ -173,6 +164,11 @@ class DistributedDataParallel(TorchDDP):
 
     @_disable_dynamo(recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        with torch.autograd.profiler.record_function("DistributedDataParallel.forward"):
+            return self._forward(inputs, kwargs)
+
+    @_disable_dynamo(recursive=False)
+    def _forward(self, inputs: Any, kwargs: Any) -> Any:
         if self.device_ids:
             device = torch.device(self.device_type, self.device_ids[0])
             moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
@@ -235,16 +231,6 @@ class DistributedDataParallel(TorchDDP):
 
     broadcast_buffers = forward_sync_buffers
 
-    def will_sync_module_buffers(self) -> bool:
-        return False  # not in forward, which is what DDP's callers ask about
-
-    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """Collective. The hook runs again on a bucket whose parameters had late parts."""
-        if not callable(hook):
-            raise UsageError(f"a communication hook must be callable, and {hook!r} is not.")
-        self._live.install_hook(hook, state)
-        self.require_backward_grad_sync = self._reducing
-
     def join(
         self,
         divide_by_initial_world_size: bool = True,
@@ -269,20 +255,6 @@ class DistributedDataParallel(TorchDDP):
         if self._engine is None:
             raise UsageError(_IS_A_COPY)
         return self._engine
-
-    def _get_ddp_logging_data(self) -> dict[str, Any]:
-        return {"module_name": type(self.module).__name__, "backend_name": "gradsync"}
-
-    def _set_static_graph(self) -> None:
-        self.static_graph = True
-
-    # PyTorch's methods read these on their way to `self.reducer`, which refuses them.
-    _use_python_reducer = False
-    _delay_all_reduce_all_params = False
-    _require_manual_backward_finalization = False
-    _register_builtin_comm_hook = _compat.refusal("built-in hooks", "Use wire_dtype.")
-    _register_buffer_comm_hook = _compat.refusal("buffer hooks", "Use buffer_rules.")
-    _register_fused_optim = _compat.refusal("an optimizer in backward", "Step it afterwards.")
 
 
 def _notifier_of(wrapper: DistributedDataParallel) -> Callable[[], None]:

@@ -34,6 +34,8 @@ class Options:
     deadline: float | timedelta | None
     overlap: bool | None
     shared_memory: bool
+    sync_bare_module: bool | None
+    check_replicas: bool
 
     def __post_init__(self) -> None:
         if self.wire_dtype not in _WIRES:

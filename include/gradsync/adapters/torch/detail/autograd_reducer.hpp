@@ -172,7 +172,7 @@ class AutogradReducer final : public Listener {
   }
 
   [[noreturn]] void rethrow() const override {
-    if (settings_.rethrow) settings_.rethrow();
+    if (settings_.front_end.rethrow) settings_.front_end.rethrow();
     throw;
   }
 

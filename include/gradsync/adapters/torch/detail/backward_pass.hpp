@@ -48,7 +48,7 @@ class BackwardPass {
     }
     reducer.set_accumulating(false);
     reducer.set_tag(progress_.tag());
-    if (settings_.begin_step) settings_.begin_step();
+    if (settings_.front_end.begin_step) settings_.front_end.begin_step();
     overlap_.begin_step(runs_backward);
     if (runs_backward && settings_.shares_its_channel) note_parameters_in_graph();
   }
@@ -101,7 +101,7 @@ class BackwardPass {
   }
 
   bool kernel_added(std::size_t index) const {
-    return settings_.take_added_mark && settings_.take_added_mark(index);
+    return settings_.front_end.take_added_mark && settings_.front_end.take_added_mark(index);
   }
 
   void refuse(std::optional<ParamId> id, const char* what) const {

@@ -51,8 +51,9 @@ class StepFinisher {
     const Stage ending = std::exchange(stage_, Stage::wait);
     ReducerBase& reducer = *pass_.reducer;
     or_fail([&] {
-      const bool lists = settings_.list_buffers && ending != Stage::abandon && reducer.size() > 1;
-      const std::uint64_t buffers = lists ? state_.announce(settings_.list_buffers()) : 0;
+      const bool lists =
+          settings_.front_end.list_buffers && ending != Stage::abandon && reducer.size() > 1;
+      const std::uint64_t buffers = lists ? state_.announce(settings_.front_end.list_buffers()) : 0;
       pass_.access->set_note({buffers, overlap_.before_finish()});
       if (ending == Stage::join) {
         reducer.start_joined(weight_ > 0 ? Joined::zeros : Joined::excluded, pass_.stream());
@@ -121,9 +122,9 @@ class StepFinisher {
     tables_.reduce(weight, report.step);
     if (channel.size() == 1) return;
     std::vector<NamedTensor> buffers;
-    if (settings_.end_step) {
+    if (settings_.front_end.end_step) {
       const bool is_root = channel.rank() == first_rank_with_data(report, channel.size());
-      buffers = settings_.end_step(is_root, capture_.used());
+      buffers = settings_.front_end.end_step(is_root, capture_.used());
     }
     state_.apply_rules(buffers, report, note.fingerprints_differ);
   }
