@@ -24,6 +24,9 @@ struct WireTraits {
   /// Late contributions pass through it too, and not through a plain all-reduce: it runs again on
   /// each bucket that has any. It must use `gather` and `scatter`, and no residual.
   bool repairs = false;
+  /// It runs on every bucket in every step: none goes dormant, and a parameter that is frozen later
+  /// stays in its bucket.
+  bool fixed_buckets = false;
 };
 
 /// A bucket in its flat form: its pieces one after another, padded, in one slice for each rank.

@@ -1,10 +1,13 @@
 """The parts of DDP that other libraries reach into, and those that have no counterpart."""
 
+import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
 from gradsync.errors import UsageError
 from gradsync.torch._engine import Engine
@@ -21,6 +24,24 @@ def refuse_arguments(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None and value is not False:
             raise UsageError(f"gradsync does not support {name}. {_INSTEAD[name]}")
+
+
+def warn_of_deprecated(broadcast_buffers: bool | None, check_reduction: bool) -> None:
+    """Where this version of DDP does, so that a script hears of it before PyTorch drops them."""
+    is_renamed = "forward_sync_buffers" in inspect.signature(TorchDDP.__init__).parameters
+    if broadcast_buffers is not None and is_renamed:
+        warnings.warn(
+            "`broadcast_buffers` is deprecated in PyTorch. `forward_sync_buffers` replaces it and "
+            "overrides it, but always copies rank 0's buffers at construction.",
+            FutureWarning,
+            stacklevel=3,
+        )
+    if check_reduction:
+        warnings.warn(
+            "`check_reduction` is deprecated in PyTorch, and has no effect.",
+            FutureWarning,
+            stacklevel=3,
+        )
 
 
 def refusal(name: str, advice: str) -> Callable[..., NoReturn]:

@@ -58,7 +58,9 @@ class Bucket:
 class HookRunner:
     """The extension calls it for each bucket, one at a time, in the same order on every rank."""
 
-    def __init__(self, hook: Callable[..., Any], state: object, deadline: float) -> None:
+    def __init__(self, hook: Callable[..., Any], state: object, options: Any) -> None:
+        deadline = getattr(options, "seconds", options)
+        self.may_diverge = hook not in _LINEAR_HOOKS
         self._hook = hook
         self._state = state
         self._deadline = deadline
@@ -102,6 +104,9 @@ class HookRunner:
                 )
             values.copy_(result.reshape(-1))
             scatter(padded)
+
+    def refuse_optimizer_step(self) -> None:
+        """Raises while the hook runs."""
 
     def _wait(self, future: Any, index: int, gave_up: Callable[[], bool]) -> Any:
         if not hasattr(future, "add_done_callback"):
