@@ -105,8 +105,9 @@ class HookRunner:
             values.copy_(result.reshape(-1))
             scatter(padded)
 
-    def refuse_optimizer_step(self) -> None:
-        """Raises while the hook runs."""
+    def runs_optimizer_step(self) -> bool:
+        """Whether the step that an optimizer is about to take is the hook's."""
+        return False
 
     def _wait(self, future: Any, index: int, gave_up: Callable[[], bool]) -> Any:
         if not hasattr(future, "add_done_callback"):
