@@ -1,5 +1,6 @@
 """Gradient synchronisation for data-parallel training. PyTorch's part is `gradsync.torch`."""
 
+from gradsync._patch import patch
 from gradsync.errors import (
     AbortedError,
     BackendError,
@@ -20,4 +21,5 @@ __all__ = [
     "PeerError",
     "ResourceError",
     "UsageError",
+    "patch",
 ]
