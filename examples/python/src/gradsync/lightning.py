@@ -1,9 +1,10 @@
-"""gradsync under Lightning."""
+"""gradsync under Lightning's `Trainer` and Fabric. See also `gradsync.pytorch_lightning`."""
 
+from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from gradsync.errors import UsageError
+from gradsync._strategies import wrap
 from gradsync.torch import DistributedDataParallel
 
 
@@ -11,10 +12,11 @@ class GradsyncStrategy(DDPStrategy):
     """`DDPStrategy` with gradsync's wrapper, which gets the remaining keyword arguments."""
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
-        if self._ddp_kwargs.get("main_grad"):
-            raise UsageError(
-                "main_grad=True leaves .grad empty, so Lightning would update nothing."
-            )
-        return DistributedDataParallel(
-            model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs
-        )
+        return wrap(model, self.determine_ddp_device_ids(), self._ddp_kwargs)
+
+
+class GradsyncFabricStrategy(FabricDDPStrategy):
+    """The same for Fabric."""
+
+    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
+        return wrap(module, self._determine_ddp_device_ids(), self._ddp_kwargs)
