@@ -103,6 +103,10 @@ class Experts:
         for output in outputs if self._is_a_copy else ():
             output.register_hook(_refuse_to_train_a_copy)
 
+    def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
+        for wrapper in self._wrappers:
+            wrapper.reducer.prepare_for_backward(outputs)
+
     def set_reducing(self, on: bool) -> None:
         for wrapper in self._wrappers:
             wrapper.require_backward_grad_sync = on
