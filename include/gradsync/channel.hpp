@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <new>
 #include <span>
@@ -16,6 +17,8 @@
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/core/parameter.hpp"
+#include "gradsync/detail/comm/home_process.hpp"
+#include "gradsync/detail/util/keep_for_good.hpp"
 
 namespace gradsync::backend {
 
@@ -25,7 +28,8 @@ namespace gradsync::backend {
 /// a step's first launch and its end.
 ///
 /// The first failure becomes one error that names the step, the ranks and the parameters. The
-/// channel tells the peers of it, and throws it again from every later call.
+/// channel tells the peers of it, and throws it again from every later call. In a forked child
+/// a collective throws `UsageError`, and nothing reaches the peers.
 class Channel {
  public:
   /// Collective.
@@ -50,6 +54,9 @@ class Channel {
   }
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
+  ~Channel() {
+    if (inherited()) detail::keep_for_good(std::make_shared<backend::Any>(std::move(backend_)));
+  }
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
@@ -100,6 +107,7 @@ class Channel {
     guarded([&] { backend_.check(watch_); });
   }
   void drain() {
+    if (size_ > 1) home_.refuse_if_forked();
     guarded([&] { backend_.drain(watch_); });
   }
 
@@ -123,7 +131,7 @@ class Channel {
   /// Fails the channel, unless it has failed, and tells the peers why. No collective may be
   /// running.
   void fail(const std::exception_ptr& error) noexcept {
-    if (!record(error)) return;
+    if (!record(error) || inherited()) return;
     try {
       std::rethrow_exception(error);
     } catch (const std::exception& cause) {
@@ -144,9 +152,10 @@ class Channel {
     }
   }
 
-  /// Tells the peers that this rank is gone, unless the channel has failed.
+  /// Tells the peers that this rank is gone, unless the channel has failed. They can still
+  /// complete the collectives that this rank has completed.
   void leave(const char* reason) noexcept {
-    if (!failed()) backend_.abort(reason);
+    if (!failed() && !inherited()) backend_.abort(reason);
   }
 
   /// Fails the channel with an error that every rank is throwing, so that none needs to be told.
@@ -165,6 +174,9 @@ class Channel {
  private:
   friend struct detail::ChannelControl;
   using Activity = detail::Activity;
+
+  /// Whether this is a forked child's copy of a channel that has peers.
+  [[nodiscard]] bool inherited() const noexcept { return size_ > 1 && home_.forked(); }
 
   bool record(const std::exception_ptr& error) noexcept {
     const std::scoped_lock lock(mutex_);
@@ -188,6 +200,7 @@ class Channel {
 
   template <class Call>
   void collective(Call call) {
+    if (size_ > 1) home_.refuse_if_forked();
     if (reserved_ && sender_ != std::this_thread::get_id()) {
       throw_if_failed();
       throw UsageError("the reducer is using its channel. Make the collective between steps.");
@@ -232,6 +245,10 @@ class Channel {
       return again(error);
     } catch (const BackendError& error) {
       return again(error);
+    } catch (const ResourceError& error) {
+      return again(error);
+    } catch (const std::bad_alloc&) {
+      return again(ResourceError("the host is out of memory"));
     } catch (...) {
       return std::current_exception();
     }
@@ -270,6 +287,7 @@ class Channel {
   }
 
   backend::Any backend_;
+  detail::HomeProcess home_;
   Watch watch_;
   int rank_;
   int size_;

@@ -15,7 +15,7 @@ endif()
 
 set(processes ${CMAKE_CURRENT_SOURCE_DIR}/backend/processes)
 set(sources main collectives_test cost_test faults_test hosts_test mpi_test reducer_test
-            shared_memory_test count_sends conformance_test)
+            shared_memory_test fork_test peer_processes_test count_sends conformance_test)
 list(TRANSFORM sources REPLACE ".+" "backend/processes/\\0.cpp")
 gradsync_test(process_tests OWN_MAIN NO_REGISTER LIBRARIES gradsync::mpi gradsync::compiled
               SOURCES ${sources} support/heap.cpp)
@@ -47,10 +47,12 @@ if(TARGET train_mpi AND NOT GRADSYNC_SANITIZE)
 endif()
 
 process_job(rank_killed LAUNCH launch.sh 4 3 FILTER -tc=killed:* LABELS faults)
+process_job(rank_finished LAUNCH launch.sh 4 3 FILTER -tc=finished:* LABELS faults)
 foreach(fault stopped absent destroyed disagreeing late unbuilt)
   process_job(rank_${fault} LAUNCH launch.sh 4 4 FILTER -tc=${fault}:* LABELS faults)
 endforeach()
 
+process_job(forked_children LAUNCH launch.sh 2 2 FILTER -ts=fork LABELS faults)
 process_job(shared_memory_refused LAUNCH launch.sh 3 3 FILTER -ts=fallback LABELS faults)
 process_job(shared_memory_small_shm LAUNCH contained.sh shm 2 FILTER "-ts=small /dev/shm"
             LABELS faults)

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/detail/departure.hpp"
 #include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
 
@@ -43,6 +44,7 @@ class ErasedBackend {
   virtual void drain(Watch& watch) = 0;
   virtual std::vector<int> roll_call() = 0;
   virtual void abort(std::string_view reason) noexcept = 0;
+  virtual void abort(const Departure& departure) noexcept = 0;
 };
 
 /// Gives a backend's missing optional members their defaults.
@@ -136,6 +138,7 @@ class BackendModel final : public ErasedBackend {
       return {};
   }
   void abort(std::string_view reason) noexcept override { backend_.abort(reason); }
+  void abort(const Departure& departure) noexcept override { pass_on(backend_, departure); }
 
  private:
   [[noreturn]] static void refuse() {
@@ -193,6 +196,7 @@ class Any {
   void drain(Watch& watch) { self_->drain(watch); }
   std::vector<int> roll_call() { return self_->roll_call(); }
   void abort(std::string_view reason) noexcept { self_->abort(reason); }
+  void abort(const detail::Departure& departure) noexcept { self_->abort(departure); }
 
  private:
   std::unique_ptr<detail::ErasedBackend> self_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mpi.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +10,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -21,8 +23,9 @@ namespace gradsync::backend {
 
 /// Starts MPI with `MPI_THREAD_MULTIPLE`, unless it is running, and ends what it started.
 ///
-/// `MPI_Finalize` waits for every rank. So it is left out when an exception ends the session or a
-/// wait has timed out; the launcher then ends the job when this process exits.
+/// `MPI_Finalize` waits for every rank. So it is left out when an exception ends the session, a
+/// wait has timed out or a rank has died; the launcher then ends the job when this process exits.
+/// A forked child leaves it out too.
 class MpiSession {
  public:
   MpiSession() {
@@ -33,18 +36,18 @@ class MpiSession {
     int provided = 0;
     detail::require_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided),
                         "MPI_Init_thread");
-    started_ = true;
+    started_by_ = getpid();
   }
   MpiSession(const MpiSession&) = delete;
   MpiSession& operator=(const MpiSession&) = delete;
 
   ~MpiSession() {
     const bool orderly = std::uncaught_exceptions() == exceptions_ && !detail::mpi_lost_a_rank;
-    if (started_ && orderly && detail::mpi_is_running()) MPI_Finalize();
+    if (started_by_ == getpid() && orderly && detail::mpi_is_running()) MPI_Finalize();
   }
 
  private:
-  bool started_ = false;
+  pid_t started_by_ = 0;
   int exceptions_ = std::uncaught_exceptions();
 };
 
@@ -92,6 +95,8 @@ class Mpi {
     if (!detail::same_on_all_ranks(mine, [&](auto words) { combine_bits(words, watch); })) {
       throw MismatchError("the ranks have different MpiOptions. Give each the same.");
     }
+    connection_->watch_processes(detail::PeerProcesses::gather(
+        rank_, size_, [&](auto words) { combine_bits(words, watch); }));
   }
 
   /// MPI sends and receives this memory in place. Other memory passes through scratch.
@@ -117,7 +122,9 @@ class Mpi {
       throw UsageError(detail::cat("all_reduce_among needs ascending ranks below ", size_,
                                    " that include the caller's, ", rank_, "."));
     }
-    guarded([&](detail::MpiCollectives& run) { run.all_reduce(ranks, views, scale, watch); });
+    guarded([&](detail::MpiCollectives& run) {
+      connection_->continue_collective([&] { run.all_reduce(ranks, views, scale, watch); });
+    });
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
@@ -144,11 +151,17 @@ class Mpi {
   }
 
   /// Throws if a peer has left or has called the roll: for a rank that is waiting elsewhere.
-  void poll() { connection_->check(); }
+  void poll() {
+    connection_->continue_collective([&] { connection_->check(); });
+  }
 
   /// Drives MPI for up to 50 ms, so that the notice leaves.
   void abort(std::string_view reason) noexcept {
-    if (connection_) connection_->abort(reason);
+    if (departure_) return abort(*departure_);
+    if (connection_) connection_->abort(rank_, reason);
+  }
+  void abort(const detail::Departure& departure) noexcept {
+    if (connection_) connection_->abort(departure.rank, departure.reason);
   }
 
   std::vector<int> roll_call() { return connection_->roll_call(); }
@@ -185,8 +198,21 @@ class Mpi {
     } catch (...) {
       connection_->fail();
       collectives_->window().abandon();
+      rethrow_with_cause();
+    }
+  }
+
+  /// Notes which rank is at fault. MPI's own error may only be the effect of a rank's end.
+  [[noreturn]] void rethrow_with_cause() try {
+    try {
+      throw;
+    } catch (const BackendError&) {
+      connection_->processes().throw_if_any_ended();
       throw;
     }
+  } catch (const PeerError& error) {
+    if (!error.ranks().empty()) departure_ = detail::Departure::from(error);
+    throw;
   }
 
   template <class Work>
@@ -200,6 +226,7 @@ class Mpi {
   int size_ = 1;
   std::unique_ptr<detail::MpiConnection> connection_;
   std::unique_ptr<detail::MpiCollectives> collectives_;
+  std::optional<detail::Departure> departure_;
 };
 
 static_assert(SlicingBackend<Mpi> && SubgroupBackend<Mpi>);

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,6 +34,9 @@ struct SharedMemoryOptions {
 /// `SubgroupBackend` or it carries everything, and waits within a host call its `poll()`, if it has
 /// one, to hear of failures on other hosts.
 /// If some rank cannot have shared memory, all use `Inner`, and rank 0 logs one warning.
+///
+/// A wait throws `PeerError` if a rank of this host that it needs has ended, or has destroyed its
+/// backend. What a forked child writes to memory from `allocate` stays in the child.
 template <CollectiveBackend Inner>
 class SharedMemory {
  public:
@@ -68,19 +72,23 @@ class SharedMemory {
   void open(Watch& watch) {
     if constexpr (requires { inner_.open(watch); }) inner_.open(watch);
     if (size_ == 1 || !find_hosts(watch)) return;
-    const std::size_t local_ranks = map_.neighbours.size();
+    auto processes = detail::PeerProcesses::gather(
+        rank_, size_, [&](auto words) { inner_.combine_bits(words, watch); });
+    const std::size_t bytes = detail::HostGroup::control_bytes(map_.neighbours.size());
     detail::Sharing control = detail::share_memory(
-        inner_, map_.neighbours,
-        map_.local_rank == 0 ? detail::HostGroup::control_bytes(local_ranks) : 0, watch);
+        inner_, map_.neighbours, map_.local_rank == 0 ? bytes : 0, detail::AfterFork::zeros, watch);
     if (!control.refusal.empty()) return warn_once(control.refusal, watch);
-    group_ = std::make_unique<detail::HostGroup>(std::move(control.mappings[0]), local_ranks,
-                                                 map_.local_rank);
+    group_ = std::make_unique<detail::HostGroup>(std::move(control.mappings[0]), map_.neighbours,
+                                                 map_.local_rank, std::move(processes));
   }
 
   Buffer allocate(std::size_t bytes, Watch& watch) {
     if (group_) {
-      detail::Sharing shared =
-          detail::share_memory(inner_, map_.neighbours, std::max<std::size_t>(bytes, 1), watch);
+      detail::Sharing shared;
+      collective(watch, [&] {
+        shared = detail::share_memory(inner_, map_.neighbours, std::max<std::size_t>(bytes, 1),
+                                      detail::AfterFork::values, watch);
+      });
       if (shared.refusal.empty()) return group_->adopt(std::move(shared.mappings), bytes);
       warn_once(shared.refusal, watch);
     }
@@ -93,13 +101,14 @@ class SharedMemory {
 
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
     if constexpr (SubgroupBackend<Inner>) {
-      if (group_ && map_.hosts > 1) return all_reduce_across_hosts(views, scale, watch);
+      if (group_ && map_.hosts > 1)
+        return collective(watch, [&] { all_reduce_across_hosts(views, scale, watch); });
     }
     const auto work = [&](auto peers) {
       group_->collectives().all_reduce(peers, views, scale);
       bytes_shared_ += detail::sent_by_all_reduce(detail::total_bytes(views), size_);
     };
-    if (!on_one_host(1, views, watch, work)) inner_.all_reduce(views, scale, watch);
+    in_place_or(1, views, watch, work, [&] { inner_.all_reduce(views, scale, watch); });
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch)
@@ -109,7 +118,8 @@ class SharedMemory {
       group_->collectives().reduce_scatter(peers, view, bounds, scale);
       bytes_shared_ += detail::sent_to_owners(view, bounds, rank_);
     };
-    if (!on_one_host(2, {&view, 1}, watch, work)) inner_.reduce_scatter(view, bounds, scale, watch);
+    in_place_or(2, {&view, 1}, watch, work,
+                [&] { inner_.reduce_scatter(view, bounds, scale, watch); });
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch)
@@ -119,7 +129,7 @@ class SharedMemory {
       group_->collectives().all_gather(peers, view, bounds);
       bytes_shared_ += detail::sent_to_each_peer(slice_of(view, bounds, rank_), size_);
     };
-    if (!on_one_host(3, {&view, 1}, watch, work)) inner_.all_gather(view, bounds, watch);
+    in_place_or(3, {&view, 1}, watch, work, [&] { inner_.all_gather(view, bounds, watch); });
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch)
@@ -130,25 +140,34 @@ class SharedMemory {
       group_->collectives().all_to_all(peers, send, bounds, receive);
       bytes_shared_ += detail::sent_to_owners(send, bounds, rank_);
     };
-    if (!on_one_host(4, {&shown, 1}, watch, work)) inner_.all_to_all(send, bounds, receive, watch);
+    in_place_or(4, {&shown, 1}, watch, work,
+                [&] { inner_.all_to_all(send, bounds, receive, watch); });
   }
 
-  void broadcast(View view, int root, Watch& watch) { inner_.broadcast(view, root, watch); }
+  void broadcast(View view, int root, Watch& watch) {
+    collective(watch, [&] { inner_.broadcast(view, root, watch); });
+  }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
-    if (group_ && map_.hosts == 1) {
-      at_barrier([&] { group_->combine_bits(words, watch); });
-    } else {
-      inner_.combine_bits(words, watch);
-    }
+    collective(watch, [&] {
+      if (group_ && map_.hosts == 1) {
+        at_barrier([&] { group_->combine_bits(words, watch); });
+      } else {
+        inner_.combine_bits(words, watch);
+      }
+    });
   }
 
   void abort(std::string_view reason) noexcept {
-    // A neighbour that has aborted the barrier has told the inner backend. A second notice could
-    // overtake that one, and peers would blame this rank.
-    if (failed_at_barrier_ && neighbour_left_) return;
+    if (group_ && group_->attendance().announce() && departure_) departure_->announced = true;
+    if (departure_) return abort(*departure_);
     inner_.abort(reason);
-    if (group_ && !remote_rank_left_) group_->barrier().abort(rank_, reason);
+    if (group_) group_->attendance().leave(rank_, reason);
+  }
+
+  void abort(const detail::Departure& departure) noexcept {
+    if (!group_ || map_.hosts > 1) detail::pass_on(inner_, departure);
+    if (group_) group_->attendance().leave(departure.rank, departure.reason);
   }
 
   std::vector<int> roll_call() {
@@ -188,44 +207,52 @@ class SharedMemory {
                "the ranks of a host need one user and one process-id namespace.");
   }
 
-  /// Runs waits at the host's barrier, and notes how they fail.
+  /// Runs one collective of all ranks. Its waits, those of the inner backend too, end if a rank of
+  /// this host is gone.
+  template <class Call>
+  void collective(Watch& watch, Call call) {
+    if (!group_) return call();
+    detail::Attendance& attendance = group_->attendance();
+    const detail::ExtraCheck extra(watch, [&attendance] { attendance.check(); });
+    try {
+      call();
+    } catch (const MismatchError&) {
+      attendance.count_collective();  // every rank is about to find the same
+      throw;
+    } catch (const PeerError& error) {
+      // The first to close the barrier knew best. The inner backend may only know who told it.
+      departure_ = attendance.cause();
+      if (departure_) throw departure_->error();
+      if (!error.ranks().empty()) departure_ = detail::Departure::from(error);
+      throw;
+    }
+    attendance.count_collective();
+  }
+
+  /// Runs waits at the host's barrier, and notes whether they fail.
   template <class Waits>
   void at_barrier(Waits waits) {
     failed_at_barrier_ = true;
-    try {
-      waits();
-    } catch (const PeerError&) {
-      neighbour_left_ = !remote_rank_left_;
-      throw;
-    }
+    waits();
     failed_at_barrier_ = false;
   }
 
-  /// Runs a call of the inner backend while other ranks of this host may be at the barrier. They
-  /// hear of a peer's failure from the inner backend too, with the right name.
-  template <class Call>
-  void across_hosts(Call call) {
-    try {
-      call();
-    } catch (const PeerError&) {
-      remote_rank_left_ = true;
-      throw;
-    }
-  }
-
   /// Runs `work` between two barriers, if all ranks are on this host and have `views` in the same
-  /// location of shared memory.
-  template <class Work>
-  bool on_one_host(std::uint64_t operation, std::span<const View> views, Watch& watch, Work work) {
-    if (!group_ || map_.hosts > 1) return false;
-    bool shared = false;
-    at_barrier([&] {
-      shared = group_->agree(group_->sign(operation, views), watch);
-      if (!shared) return;
-      work(group_->peers_of(views));
-      group_->barrier().wait(watch);
+  /// location of shared memory. Otherwise it runs `fallback`.
+  template <class Work, class Fallback>
+  void in_place_or(std::uint64_t operation, std::span<const View> views, Watch& watch, Work work,
+                   Fallback fallback) {
+    collective(watch, [&] {
+      if (!group_ || map_.hosts > 1) return fallback();
+      bool shared = false;
+      at_barrier([&] {
+        shared = group_->agree(group_->sign(operation, views), watch);
+        if (!shared) return;
+        work(group_->peers_of(views));
+        group_->barrier().wait(watch);
+      });
+      if (!shared) fallback();
     });
-    return shared;
   }
 
   /// Each sender sums its part within the host, then across hosts, and hands it to its neighbours.
@@ -236,7 +263,7 @@ class SharedMemory {
     const detail::ComparedValues compared(bits);
     compared.put(0, call);
     compared.put(1, location);
-    across_hosts([&] { inner_.combine_bits(bits, watch); });
+    inner_.combine_bits(bits, watch);
     if (compared.differ(0)) detail::throw_different_collectives();
     if (location == 0 || compared.differ(1)) return inner_.all_reduce(views, scale, watch);
 
@@ -249,7 +276,7 @@ class SharedMemory {
             group_->collectives().sum(peers, i, offset, count, views[i].dtype, scale, false);
             segments_.push_back(views[i].slice(offset, count));
           });
-      across_hosts([&] { inner_.all_reduce_among(map_.cross_host_ranks, segments_, 1.0, watch); });
+      inner_.all_reduce_among(map_.cross_host_ranks, segments_, 1.0, watch);
       const auto copies = group_->peers_of(segments_);
       for (std::size_t i = 0; i < segments_.size(); ++i) {
         const View sum = segments_[i];
@@ -261,11 +288,10 @@ class SharedMemory {
     }
     const std::size_t own = detail::total_bytes(segments_);
     bytes_shared_ += detail::total_bytes(views) - own + (own * (map_.neighbours.size() - 1));
-    at_barrier([&] {
-      group_->barrier().wait(watch, [&] {
-        if constexpr (requires { inner_.poll(); }) across_hosts([&] { inner_.poll(); });
-      });
+    const detail::ExtraCheck other_hosts(watch, [&] {
+      if constexpr (requires { inner_.poll(); }) inner_.poll();
     });
+    at_barrier([&] { group_->barrier().wait(watch); });
   }
 
   Inner inner_;
@@ -278,8 +304,7 @@ class SharedMemory {
   std::size_t bytes_shared_ = 0;
   bool warned_ = false;
   bool failed_at_barrier_ = false;
-  bool neighbour_left_ = false;
-  bool remote_rank_left_ = false;
+  std::optional<detail::Departure> departure_;  // what a collective has failed of
 };
 
 template <class Inner>

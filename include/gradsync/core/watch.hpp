@@ -44,6 +44,7 @@ struct Activity {
 };
 
 struct ChannelControl;
+class ExtraCheck;
 
 }  // namespace detail
 
@@ -63,6 +64,7 @@ class Watch {
   /// Throws `TimeoutError` past the deadline, and `AbortedError` if this rank has given up.
   void check() {
     if (cancelled_.load(std::memory_order_relaxed)) throw AbortedError("this rank gave up");
+    if (extra_check_ != nullptr) (*extra_check_)();
     const auto now = detail::Clock::now();
     if (on_caller_thread_ && options_.interrupted && now - polled_ > Seconds(0.05)) {
       polled_ = now;
@@ -104,15 +106,42 @@ class Watch {
  private:
   friend class backend::Channel;
   friend struct detail::ChannelControl;
+  friend class detail::ExtraCheck;
 
   WaitOptions options_;
   detail::Clock::time_point start_ = detail::Clock::now();
   detail::Clock::time_point polled_ = start_;
   detail::Activity activity_;
   std::function<std::string(const detail::Activity&)> describe_;
+  const std::function<void()>* extra_check_ = nullptr;
   std::atomic<bool> cancelled_ = false;
   bool warned_ = false;
   bool on_caller_thread_ = true;
 };
 
+namespace detail {
+
+/// While it lives, `Watch::check` also calls `check`, which may throw. So a backend can end the
+/// waits of one that it wraps. A `check` that captures two pointers at most allocates nothing.
+class ExtraCheck {
+ public:
+  ExtraCheck(Watch& watch, std::function<void()> check)
+      : watch_(watch),
+        check_(std::move(check)),
+        outer_(std::exchange(watch.extra_check_, &both_)) {}
+  ExtraCheck(const ExtraCheck&) = delete;
+  ExtraCheck& operator=(const ExtraCheck&) = delete;
+  ~ExtraCheck() { watch_.extra_check_ = outer_; }
+
+ private:
+  Watch& watch_;
+  std::function<void()> check_;
+  std::function<void()> both_ = [this] {
+    if (outer_ != nullptr) (*outer_)();
+    check_();
+  };
+  const std::function<void()>* outer_;
+};
+
+}  // namespace detail
 }  // namespace gradsync

@@ -36,12 +36,20 @@ class Doomed {
   }
 
   /// Runs the rest of the step.
-  void check_timeouts(const std::vector<int>& missing) {
-    const std::vector<float> gradient(elements, 1);
+  void check_death_is_named(int dead) {
+    start_finishing();
     for (Entry& entry : entries_) {
-      for (ParamId id = buckets / 2; id-- > 0;) entry.reducer.add(id, gradient);
-      entry.reducer.start_finish();
+      INFO(name_of(entry.kind), " on rank ", entry.reducer.rank());
+      const auto error = thrown_by<PeerError>([&] { entry.reducer.wait(); });
+      CHECK(error.ranks() == std::vector{dead});
+      CHECK(error.step() == 1U);
+      CHECK(mentions(error.what(), "its process has ended"));
     }
+  }
+
+  /// Runs the rest of the step.
+  void check_timeouts(const std::vector<int>& missing) {
+    start_finishing();
     for (Entry& entry : entries_) {
       INFO(name_of(entry.kind), " on rank ", entry.reducer.rank());
       const auto error = thrown_by<TimeoutError>([&] { entry.reducer.wait(); });
@@ -66,6 +74,14 @@ class Doomed {
   }
 
  private:
+  void start_finishing() {
+    const std::vector<float> gradient(elements, 1);
+    for (Entry& entry : entries_) {
+      for (ParamId id = buckets / 2; id-- > 0;) entry.reducer.add(id, gradient);
+      entry.reducer.start_finish();
+    }
+  }
+
   struct Entry {
     explicit Entry(Kind which)
         : kind(which),

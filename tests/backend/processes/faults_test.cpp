@@ -3,12 +3,14 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <filesystem>
 #include <memory>
 #include <set>
 
 #include "backend/processes/faults.hpp"
+#include "gradsync/adapter_access.hpp"
 
 namespace processes {
 namespace {
@@ -46,10 +48,11 @@ TEST_SUITE("faults") {
       for (const std::string& line : shared_mappings()) CHECK(line.ends_with("(deleted)"));
       doomed.begin_step();
       if (rank_in() == victim) (void)std::raise(SIGKILL);
-      doomed.check_timeouts({victim});
+      doomed.check_death_is_named(victim);
     }
     CHECK(shared_mappings().empty());
     CHECK(files_in_shm() == files);
+    CHECK(detail::mpi_lost_a_rank);
     check_new_reducers_work(others);
   }
 
@@ -106,6 +109,50 @@ TEST_SUITE("faults") {
       }
     }
     check_new_reducers_work(MPI_COMM_WORLD);
+  }
+
+  TEST_CASE("destroyed: shared memory tells of a reducer that ends between steps") {
+    for (const Kind kind : {Kind::shared, Kind::two_hosts}) {
+      for (const bool in_broadcast : {false, true}) {
+        INFO(name_of(kind), in_broadcast ? ", in a broadcast" : ", in a step");
+        auto reducer = std::make_unique<AnyReducer>(layers(2, 1000), make_backend(kind),
+                                                    Options{.wait = {.deadline = Seconds(20)}});
+        check_whole_step(*reducer);
+        if (rank_in() == victim) {
+          reducer.reset();
+        } else {
+          std::array<float, 1> value{};
+          const auto error = thrown_by<PeerError>([&] {
+            in_broadcast ? AdapterAccess(*reducer).channel().broadcast(value, victim)
+                         : check_whole_step(*reducer);
+          });
+          CHECK(error.ranks() == std::vector{victim});
+          CHECK(mentions(error.what(), "its reducer was destroyed"));
+        }
+        meet();
+      }
+    }
+  }
+
+  TEST_CASE("finished: a rank that exits fails only the collectives that it has not completed") {
+    struct SlowOnRankZero : backend::Mpi {
+      void broadcast(View view, int root, Watch& watch) {
+        Mpi::broadcast(view, root, watch);
+        for (int turn = 0; rank() == 0 && turn < 150; ++turn) {
+          std::this_thread::sleep_for(std::chrono::milliseconds(10));
+          watch.check();
+        }
+      }
+    };
+    backend::SharedMemory end{SlowOnRankZero()};
+    Watch watch({.deadline = Seconds(20)});
+    end.open(watch);
+    std::array<float, 1> value{};
+    end.broadcast(value, 0, watch);
+    if (rank_in() == victim) _exit(0);
+    std::array<std::uint64_t, 1> word{};
+    CHECK(thrown_by<PeerError>([&] { end.combine_bits(word, watch); }).ranks() ==
+          std::vector{victim});
   }
 
   TEST_CASE("disagreeing: ranks with different tags or parameters all get the same error") {

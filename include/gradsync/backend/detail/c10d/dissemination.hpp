@@ -15,8 +15,8 @@
 #include <string>
 #include <vector>
 
+#include "gradsync/backend/detail/worker.hpp"
 #include "gradsync/core/watch.hpp"
-#include "gradsync/detail/util/worker.hpp"
 
 namespace gradsync::detail {
 

@@ -5,11 +5,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <thread>
 #include <vector>
 
+#include "gradsync/backend/detail/departure.hpp"
 #include "gradsync/backend/detail/local/futex.hpp"
 #include "gradsync/core/watch.hpp"
 
@@ -44,9 +46,8 @@ class Barrier {
   Barrier(BarrierState& shared, std::span<BarrierRankState> local_ranks, int local_rank) noexcept
       : shared_(&shared), ranks_(local_ranks), local_rank_(static_cast<std::size_t>(local_rank)) {}
 
-  /// Returns when every rank has called it. It calls `poll` each time it checks the deadline.
-  template <class Poll>
-  void wait(Watch& watch, Poll poll) {
+  /// Returns when every rank has called it.
+  void wait(Watch& watch) {
     throw_if_closed();
     const std::uint32_t before = ranks_[local_rank_].reached.fetch_add(1);
     if (shared_->arrived.fetch_add(1) + 1 == ranks_.size()) {
@@ -66,14 +67,10 @@ class Barrier {
       if (is_closed) throw_if_closed();
       if (Clock::now() < spin_until) continue;
       watch.check();
-      poll();
       shared_->sleepers.fetch_add(1);
       sleep_while(shared_->futex_word, futex_word);
       shared_->sleepers.fetch_sub(1);
     }
-  }
-  void wait(Watch& watch) {
-    wait(watch, [] {});
   }
 
   /// Fails every peer's waits with a `PeerError` that names `rank`, unless the barrier has failed.
@@ -112,13 +109,16 @@ class Barrier {
     return shared_->state.load() > BarrierState::closing;
   }
 
+  /// Who has aborted the barrier, if anyone.
+  [[nodiscard]] std::optional<Departure> departure() const {
+    if (shared_->state.load() != BarrierState::aborted) return std::nullopt;
+    return Departure(shared_->aborted_by, shared_->reason.data());
+  }
+
   void throw_if_closed() const {
-    const std::uint32_t state = shared_->state.load();
-    if (state == BarrierState::timed_out) throw TimeoutError("the deadline passed on a peer");
-    if (state == BarrierState::aborted) {
-      throw PeerError(cat("rank ", shared_->aborted_by, " left: ", shared_->reason.data()),
-                      {.ranks = {shared_->aborted_by}});
-    }
+    if (!closed()) return;
+    if (const auto gone = departure()) throw gone->error();
+    throw TimeoutError("the deadline passed on a peer");
   }
 
  private:

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/detail/local/peer_processes.hpp"
 #include "gradsync/core/view.hpp"
 #include "gradsync/core/watch.hpp"
 #include "gradsync/detail/util/keep_for_good.hpp"
@@ -40,7 +41,8 @@ inline bool mpi_is_running() noexcept {
   return started != 0 && ended == 0;
 }
 
-/// Set once a wait has timed out: `MPI_Finalize` might then wait for a rank that never comes.
+/// Set once a wait has timed out or a rank's process has ended: `MPI_Finalize` might then wait for
+/// a rank that never comes.
 inline std::atomic<bool> mpi_lost_a_rank = false;
 
 /// Polls on while a wait is young: for longer than a sleeping peer takes to wake, or the two would
@@ -68,6 +70,7 @@ class MpiConnection {
   MpiConnection& operator=(const MpiConnection&) = delete;
 
   ~MpiConnection() {
+    if (!processes_.ended_by_now().empty()) mpi_lost_a_rank = true;
     // After a failure the communicator stays: the next one would get its context id, and with that
     // the messages that are still on their way.
     if (!open_ || failed_ || !mpi_is_running()) return;
@@ -95,6 +98,10 @@ class MpiConnection {
     open_ = true;
   }
 
+  /// From now on, a wait ends if it outlasts one of these processes.
+  void watch_processes(PeerProcesses processes) noexcept { processes_ = std::move(processes); }
+  [[nodiscard]] PeerProcesses& processes() noexcept { return processes_; }
+
   /// Of data, without control messages.
   [[nodiscard]] std::size_t bytes_sent() const noexcept { return bytes_sent_; }
   void count_sent(std::size_t bytes) noexcept { bytes_sent_ += bytes; }
@@ -121,6 +128,7 @@ class MpiConnection {
         next_look_ = now + std::chrono::milliseconds(2);
         check();
         watch.check();
+        processes_.check(start);
       }
       pause_after(now - start);
     }
@@ -130,14 +138,22 @@ class MpiConnection {
   /// Notes the end of a collective of all ranks.
   void count_collective() noexcept { ++completed_; }
 
+  /// Runs `work` as the last part of the collective that was counted last, so that a peer which has
+  /// left after its own last part does not fail it.
+  template <class Work>
+  void continue_collective(Work work) {
+    --completed_;
+    work();
+    ++completed_;
+  }
+
   /// Throws if a peer has called the roll, or has left without doing its part of this collective.
   void check() {
     if (!open_) return;
     read_notices();
     if (roll_called_) throw TimeoutError("the deadline passed on a peer");
     if (departure_ && earliest_departure_ <= completed_) {
-      throw PeerError(cat("rank ", departure_->rank, " left: ", departure_->reason.data()),
-                      {.ranks = {departure_->rank}});
+      throw Departure(departure_->rank, departure_->reason.data()).error();
     }
   }
 
@@ -162,13 +178,17 @@ class MpiConnection {
     return missing;
   }
 
-  /// A rank that leaves because another did passes on that rank's notice, so all name the first.
-  void abort(std::string_view reason) noexcept try {
+  /// Tells the peers that `rank` is gone. If a notice has come, it passes that on, so that all name
+  /// the first.
+  void abort(int rank, std::string_view reason) noexcept try {
     fail();
     if (!open_ || !mpi_is_running() || std::exchange(answered_, true)) return;
     read_notices();
     Notice& notice_to_send = pinned_->answer;
-    notice_to_send = departure_.value_or(Notice{Notice::left, rank_, 0, {}});
+    const auto ended = processes_.ended_by_now();
+    const bool has_ended = std::find(ended.begin(), ended.end(), rank) != ended.end();
+    notice_to_send =
+        departure_.value_or(Notice{has_ended ? Notice::ended : Notice::left, rank, 0, {}});
     if (!departure_)
       (void)reason.copy(notice_to_send.reason.data(), notice_to_send.reason.size() - 1);
     notice_to_send.completed = completed_;
@@ -184,7 +204,7 @@ class MpiConnection {
 
  private:
   struct Notice {
-    enum Kind : std::int32_t { left, waiting };
+    enum Kind : std::int32_t { left, ended, waiting };
     Kind kind;
     std::int32_t rank;
     std::uint64_t completed;  ///< Collectives in which the sender has done its part.
@@ -219,6 +239,7 @@ class MpiConnection {
         roll_called_ = true;
         waiting_[static_cast<std::size_t>(read.rank)] = true;
       } else {
+        if (read.kind == Notice::ended) mpi_lost_a_rank = true;
         if (!departure_) departure_ = read;
         earliest_departure_ = std::min(earliest_departure_, read.completed);
       }
@@ -254,8 +275,9 @@ class MpiConnection {
   int rank_ = 0;
   int size_ = 1;
   std::shared_ptr<Pinned> pinned_ = std::make_shared<Pinned>();
-  std::uint64_t completed_ = 0;
+  std::uint64_t completed_ = 1;  // with the duplication
   std::size_t bytes_sent_ = 0;
+  PeerProcesses processes_;
   Clock::time_point next_look_;
   bool open_ = false;
   bool failed_ = false;

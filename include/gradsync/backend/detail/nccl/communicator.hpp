@@ -16,9 +16,9 @@
 
 #include "gradsync/backend/detail/nccl/calls.hpp"
 #include "gradsync/backend/detail/nccl/config.hpp"
+#include "gradsync/backend/detail/worker.hpp"
 #include "gradsync/core/watch.hpp"
 #include "gradsync/detail/util/keep_for_good.hpp"
-#include "gradsync/detail/util/worker.hpp"
 
 namespace gradsync::detail::gpu {
 

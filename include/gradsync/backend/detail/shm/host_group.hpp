@@ -6,12 +6,14 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "gradsync/backend/detail/local/barrier.hpp"
 #include "gradsync/backend/detail/local/peer_collectives.hpp"
+#include "gradsync/backend/detail/shm/attendance.hpp"
 #include "gradsync/detail/util/hash.hpp"
 
 namespace gradsync::detail {
@@ -28,19 +30,24 @@ struct CallSignature {
 /// The processes of one host: their barrier, and the memory that they map from each other.
 class HostGroup {
  public:
-  /// The size of the zeroed memory that holds the barrier and the mailboxes.
+  /// The size of the zeroed memory that holds the barrier, the mailboxes and the attendance.
   static std::size_t control_bytes(std::size_t local_ranks) noexcept {
-    return sizeof(BarrierState) + (local_ranks * (sizeof(BarrierRankState) + sizeof(Mailbox)));
+    return sizeof(BarrierState) + (local_ranks * (sizeof(BarrierRankState) + sizeof(Mailbox))) +
+           Attendance::bytes(local_ranks);
   }
 
-  HostGroup(Buffer control, std::size_t local_ranks, int local_rank)
+  /// `ranks` are those of this host, ascending.
+  HostGroup(Buffer control, std::span<const int> ranks, int local_rank, PeerProcesses processes)
       : control_(std::move(control)),
         local_rank_(static_cast<std::size_t>(local_rank)),
-        collectives_(local_rank, static_cast<int>(local_ranks)) {
+        collectives_(local_rank, static_cast<int>(ranks.size())) {
+    const std::size_t local_ranks = ranks.size();
     auto* state = static_cast<BarrierState*>(control_.get());
     auto* first_rank = reinterpret_cast<BarrierRankState*>(state + 1);
     barrier_ = Barrier(*state, {first_rank, local_ranks}, local_rank);
     mailboxes_ = {reinterpret_cast<Mailbox*>(first_rank + local_ranks), local_ranks};
+    attendance_.emplace(mailboxes_.data() + local_ranks, barrier_, ranks, local_rank_,
+                        std::move(processes));
   }
   HostGroup(const HostGroup&) = delete;
   HostGroup& operator=(const HostGroup&) = delete;
@@ -53,6 +60,7 @@ class HostGroup {
   }
 
   [[nodiscard]] Barrier& barrier() noexcept { return barrier_; }
+  [[nodiscard]] Attendance& attendance() noexcept { return *attendance_; }
   [[nodiscard]] PeerCollectives& collectives() noexcept { return collectives_; }
 
   /// Returns this rank's part. The peers' parts stay mapped for as long as it lives.
@@ -157,6 +165,7 @@ class HostGroup {
   Barrier barrier_;
   PeerCollectives collectives_;
   std::span<Mailbox> mailboxes_;
+  std::optional<Attendance> attendance_;
   std::vector<Segment> segments_;
   std::uint64_t adopted_ = 0;
   std::size_t agreements_ = 0;

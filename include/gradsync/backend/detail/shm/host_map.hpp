@@ -1,6 +1,5 @@
 #pragma once
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,16 +12,6 @@
 #include <vector>
 
 namespace gradsync::detail {
-
-/// The same for all processes of one running kernel, whatever their containers.
-inline std::string boot_id() {
-  std::array<char, 64> text{};
-  const int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-  if (file < 0) return {};
-  const bool got = read(file, text.data(), text.size() - 1) > 0;
-  close(file);
-  return got ? text.data() : "";
-}
 
 inline std::string host_name() {
   std::array<char, 256> text{};

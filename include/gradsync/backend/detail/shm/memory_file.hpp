@@ -17,7 +17,7 @@
 #include <string>
 #include <system_error>
 
-#include "gradsync/core/view.hpp"
+#include "gradsync/backend/detail/shm/shared_mappings.hpp"
 
 namespace gradsync::detail {
 
@@ -69,12 +69,8 @@ class MemoryFile {
   [[nodiscard]] const Address& address() const noexcept { return address_; }
 
   /// Maps all of it. The mapping outlives the file's descriptor.
-  [[nodiscard]] Buffer map() const {
-    const std::size_t bytes = address_.bytes;
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.number, 0);
-    if (data == MAP_FAILED) fail(errno);
-    (void)madvise(data, bytes, MADV_HUGEPAGE);
-    return {data, [bytes](void* mapping) { munmap(mapping, bytes); }};
+  [[nodiscard]] Buffer map(AfterFork after_fork = AfterFork::zeros) const {
+    return SharedMappings::map(file_.number, address_.bytes, after_fork);
   }
 
  private:

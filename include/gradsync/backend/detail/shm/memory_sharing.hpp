@@ -53,9 +53,10 @@ std::string attempt_everywhere(Backend& backend, const char* what, Watch& watch,
 }
 
 /// Each rank makes `bytes` of zeros, which may be none, and maps those of all its neighbours.
+/// `after_fork` is for the rank's own.
 template <class Backend>
 Sharing share_memory(Backend& backend, std::span<const int> neighbours, std::size_t bytes,
-                     Watch& watch) {
+                     AfterFork after_fork, Watch& watch) {
   Sharing result;
   std::optional<MemoryFile> file;
   result.refusal = attempt_everywhere(backend, "create shared memory", watch, [&] {
@@ -73,7 +74,7 @@ Sharing share_memory(Backend& backend, std::span<const int> neighbours, std::siz
       if (row[3] == 0) {
         result.mappings.emplace_back();
       } else if (rank == backend.rank()) {
-        result.mappings.push_back(file->map());
+        result.mappings.push_back(file->map(after_fork));
       } else {
         result.mappings.push_back(MemoryFile({row[0], row[1], row[2], row[3]}).map());
       }

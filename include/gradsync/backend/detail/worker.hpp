@@ -8,13 +8,16 @@
 #include <thread>
 #include <utility>
 
+#include "gradsync/core/start_thread.hpp"
+
 namespace gradsync::detail {
 
 /// A long-lived thread for calls that block with no deadline. The caller polls `busy()` under its
 /// own deadline, and may stop waiting, so a job must not refer to the caller's stack.
 class Worker {
  public:
-  Worker() : thread_([this] { run(); }) {}
+  /// Throws `ResourceError` if no thread can be had.
+  Worker() : thread_(start_thread([this] { run(); })) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
