@@ -1,6 +1,13 @@
-"""The errors that gradsync raises. Like DDP's, they are all `RuntimeError`s."""
+"""The errors that gradsync raises. Like DDP's, they are all `RuntimeError`s.
 
+Scripts catch DDP's errors by type and match on their words. So where DDP raises too, the error
+has that type as a base, and ends with the words of DDP or Gloo.
+"""
+
+import re
 from collections.abc import Sequence
+
+from torch.distributed import DistBackendError
 
 
 class Error(RuntimeError):
@@ -13,10 +20,17 @@ class Error(RuntimeError):
         ranks: Sequence[int] = (),
         parameters: Sequence[str] = (),
     ) -> None:
+        words = self._words_of_ddp(message, parameters)
+        if words is not None and words not in message:
+            message = f"{message} (In PyTorch's words: {words}.)"
         super().__init__(message)
         self.step = step
         self.ranks = list(ranks)
         self.parameters = list(parameters)
+
+    @staticmethod
+    def _words_of_ddp(_message: str, _parameters: Sequence[str], /) -> str | None:
+        return None
 
 
 class UsageError(Error, ValueError):
@@ -26,20 +40,42 @@ class UsageError(Error, ValueError):
 class MismatchError(Error):
     """The ranks differ in their models, options or numbers of passes. Every rank gets it."""
 
+    @staticmethod
+    def _words_of_ddp(message: str, parameters: Sequence[str], /) -> str | None:
+        sides = re.search(r"Rank 0 has (.*), but rank \d+ has (.*)\. Build the same", message)
+        if sides is None or not parameters:
+            return None
+        words = "DDP expects same model across all ranks"
+        for part, name in [(r"\[[^]]*\]", "sizes"), (r"dimensions stored as [^)]*", "strides")]:
+            first, second = (re.findall(part, side) for side in sides.groups())
+            if first != second and "nothing more" not in sides.groups():
+                return (
+                    f"{words}, but one appears not to match {name} of the same param in process 0"
+                )
+        return words
+
 
 class ResourceError(Error):
     """A limit was passed, or memory could not be had."""
 
 
-class DeadlineError(Error):
+class DeadlineError(Error, DistBackendError):
     """A wait passed its deadline. `ranks` are those that did not come."""
 
+    @staticmethod
+    def _words_of_ddp(_message: str, _parameters: Sequence[str], /) -> str | None:
+        return "Timed out waiting for a collective operation"
 
-class PeerError(Error):
+
+class PeerError(Error, DistBackendError):
     """Another rank failed or left. `ranks` names it."""
 
+    @staticmethod
+    def _words_of_ddp(_message: str, _parameters: Sequence[str], /) -> str | None:
+        return "Connection closed by peer"
 
-class BackendError(Error):
+
+class BackendError(Error, DistBackendError):
     """Gloo, NCCL, CUDA or the operating system reported a failure."""
 
 
