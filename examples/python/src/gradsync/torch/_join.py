@@ -1,10 +1,14 @@
 """Ranks that run out of data at different times."""
 
+import weakref
 from types import TracebackType
 
 from torch.distributed.algorithms.join import JoinHook
 
 from gradsync.torch._engine import Engine
+
+is_under_join: weakref.WeakKeyDictionary[Engine, bool] = weakref.WeakKeyDictionary()
+"""It has an entry for each engine that has ever been."""
 
 
 class Joining(JoinHook):
@@ -17,6 +21,8 @@ class Joining(JoinHook):
         self._engine = engine
         self._as_zeros = as_zeros
         self._enable = enable
+        if enable:
+            is_under_join[engine] = True
 
     def __enter__(self) -> None:
         return None
@@ -35,6 +41,7 @@ class Joining(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         engine = self._engine
+        is_under_join[engine] = False
         while not engine.handle.step_joined(self._as_zeros):
             pass
         engine.broadcast_state(
