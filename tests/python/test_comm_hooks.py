@@ -1,13 +1,14 @@
 """PyTorch's communication hooks."""
 
-import logging
+import contextlib
+import operator
 from unittest import mock
 
 import gradsync
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import BoomError, D, Net, assert_close, linear, loss, mlp, on_ranks, reentrant
+from ranks import BoomError, D, Net, assert_close, boom, linear, loss, mlp, on_ranks, reentrant
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
@@ -32,34 +33,168 @@ def test_the_stock_fp16_hook_runs_and_late_parts_are_still_repaired(r, overlap):
     assert bool(model.report().late) == (overlap is not False)
 
 
+def squashed(calls, bucket):
+    """Not linear, so it gives another result if it sees a gradient in parts."""
+    calls.append((bucket.index(), bucket.is_last()))
+    assert len(bucket.gradients()) == len(bucket.parameters()) * (not bucket.buffer().is_sparse)
+    bucket.set_buffer(bucket.buffer().to_dense().mul(30).tanh())
+    return default_hooks.allreduce_hook(None, bucket)
+
+
+def assert_squashed(r, model, twin, calls, scale=1, get=lambda p: p.grad):
+    grads = [q.grad for q in twin.parameters()]
+    wanted = r.means([None if g is None else g.to_dense().mul(30 * scale).tanh() for g in grads])
+    for (name, p), want in zip(model.named_parameters(), wanted, strict=True):
+        assert_close(get(p), want, 1e-4, name)
+    assert_one_round(calls)
+
+
+def assert_one_round(calls):
+    assert calls == [(i, i == len(calls) - 1) for i in range(max(len(calls), 1))]
+    calls.clear()
+
+
+def irregular(m, x, repeats=1, uses_spare=False, collective=False):
+    x = m.stem(x + m.rows(torch.tensor([dist.get_rank()])) if hasattr(m, "rows") else x)
+    x = x.clone().requires_grad_()
+    for _ in range(repeats):
+        x = reentrant(m.cell, x)
+    x = m.head(reentrant(m.spare, x) if uses_spare else x)
+    if collective:
+        x.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+    return x
+
+
+@pytest.mark.any_device
 @on_ranks(2)
-def test_late_parts_pass_through_the_hook_in_a_bucket_that_is_not_the_last(r):
-    def forward(m, x, repeats):
-        x = m.stem(x)
-        for _ in range(repeats):
-            x = reentrant(m.cell, x)
-        return x
-
-    def keep_local(seen, bucket):
-        seen.append(bucket.is_last())
-        future = torch.futures.Future()
-        future.set_result(bucket.buffer())
-        return future
-
-    net = Net(forward, stem=linear(), cell=linear())
-    (model, twin), seen = r.pair(net, bucket_cap_mb=0.0002), []
-    model.register_comm_hook(seen, keep_local)
-    for step, repeats in enumerate([1, 1, 3]):
-        seen.clear()
-        with mock.patch.object(logging.getLogger("gradsync"), "warning") as warning:
+def test_a_hook_gets_each_gradient_once_and_whole_however_the_steps_vary(r):
+    plain = [{}] * 3
+    programs = [
+        [*plain, {"collective": True}, {}],
+        [*plain, {"repeats": 3}, {"repeats": 2 + r.rank}, {"repeats": 4, "collective": True}],
+        [*plain, {"uses_spare": r.rank == 1}, {"repeats": 0, "uses_spare": True}],
+        [*plain, {"freeze": "head"}, *plain * 3, {"thaw": "head"}, {"uses_spare": True}],
+        [*plain, {"thaw": "cold"}, {"thaw": "stem"}, {}],
+    ]
+    for number, program in enumerate(programs):
+        layers = {name: linear() for name in ("spare", "cold", "stem", "cell", "head")}
+        net = Net(lambda m, x, how: irregular(m, x, **how), **layers)
+        net.cold.requires_grad_(False)
+        net.stem.requires_grad_(number != 4)
+        options = {"main_grad": number == 4, "gradient_as_bucket_view": number != 1}
+        (model, twin), calls = r.pair(net, deadline=20, **options), []
+        model.register_comm_hook(calls, squashed)
+        buckets = 0
+        for step, how in enumerate(map(dict, program)):
+            for key in how.keys() & {"freeze", "thaw"}:
+                name = how.pop(key)
+                for one in (net, twin):
+                    getattr(one, name).requires_grad_(key == "thaw")
             for one in (model, twin):
                 one.zero_grad()
-                loss(one(r.batch(step), repeats)).backward()
-        for p, q in zip(model.parameters(), twin.parameters(), strict=True):
-            assert_close(p.grad, q.grad, 1e-5)
-        assert seen.count(True) == 1
-        assert warning.call_count == (step == 2)
-    assert model.report().late
+                loss(one(r.batch(step), how)).backward()
+            assert len(calls) >= buckets
+            buckets = len(calls)
+            get = operator.attrgetter("main_grad" if number == 4 else "grad")
+            assert_squashed(r, model, twin, calls, get=get)
+            assert step != 2 or model.report().buckets[0].overlapped
+
+
+@on_ranks(2)
+def test_a_hook_gets_the_sparse_gradients_last_also_from_ranks_without_data(r):
+    rows, idle = nn.Embedding(4, D, sparse=True), nn.Embedding(4, D, sparse=True)
+    cold = nn.Embedding(4, D, sparse=True).requires_grad_(False)
+    net = Net(irregular, rows=rows, idle=idle, cold=cold, stem=linear(), cell=linear(), head=mlp())
+    (model, twin), calls = r.pair(net, deadline=20), []
+    model.register_comm_hook(calls, squashed)
+
+    def step(seed, works=True):
+        for one in (model, twin):
+            one.zero_grad()
+            if works:
+                loss(one(r.batch(seed))).backward()
+
+    for seed in range(3):
+        step(seed)
+        assert len(calls) == len(model.report().buckets) + 2
+        assert_squashed(r, model, twin, calls)
+    step(3, works=r.rank == 0)
+    if r.rank == 1:
+        model.take_part()
+    assert_squashed(r, model, twin, calls, scale=2)
+
+    step(4, works=r.rank == 0)
+    if r.rank == 1:
+        model.abandon()
+    assert not calls
+    with model.join():
+        for seed in range(1 + 2 * r.rank):
+            step(seed)
+    rounds = len(calls) // 3
+    assert calls[:rounds] * 3 == calls
+    assert_one_round(calls[:rounds])
+
+
+@on_ranks(2)
+def test_a_step_that_throws_still_has_a_last_bucket(r):
+    net = Net(lambda m, x, fails: m.b(boom(m.a(x)) if fails else m.a(x)), a=linear(), b=mlp())
+    (model, twin), calls = r.pair(net, deadline=20), []
+    model.register_comm_hook(calls, squashed)
+    # A collective waits until the hook has had the buckets before it.
+    net.b[0].weight.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+    for step in range(4):
+        for one in (model, twin):
+            one.zero_grad()
+            with contextlib.suppress(BoomError):
+                loss(one(r.batch(step), step == 2 and r.rank == 0)).backward()
+        if step == 2:
+            assert all(p.grad is None for p in net.parameters())
+            assert_one_round(calls)
+        else:
+            assert_squashed(r, model, twin, calls)
+
+
+@on_ranks(2)
+def test_a_late_part_that_nothing_foretold_is_refused_by_name(r):
+    def forward(m, x, name):
+        x = reentrant(getattr(m, name), m.stem(x))
+        x.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+        return m.head(x)
+
+    for overlap in (False, True):
+        net = Net(forward, stem=linear(), cell=linear(), head=linear(), spare=linear())
+        (model, twin), calls = r.pair(net, overlap=overlap, deadline=20), []
+        model.register_comm_hook(calls, squashed)
+        for name in ["cell"] * 3 + ["spare"] * (not overlap):
+            for one in (model, twin):
+                one.zero_grad()
+                loss(one(r.batch(0), name)).backward()
+            assert_squashed(r, model, twin, calls)
+    with pytest.raises(gradsync.Error, match=r"'spare\.bias' got a gradient after.*overlap=False"):
+        loss(model(r.batch(0), "spare")).backward()
+
+
+@on_ranks(2)
+def test_a_hook_may_complete_its_futures_when_it_has_the_last_bucket(r):
+    def all_at_once(waiting, bucket):
+        future = torch.futures.Future()
+        waiting.append((future, bucket.buffer()))
+        if bucket.is_last():
+            flat = torch.cat([values.to_dense().flatten() for _, values in waiting]) / r.world
+            dist.all_reduce(flat)
+            while waiting:
+                promised, values = waiting.pop(0)
+                promised.set_result(flat[: values.numel()].view(values.shape))
+                flat = flat[values.numel() :]
+        return future
+
+    rows = nn.Embedding(4, D, sparse=True)
+    model, twin = r.pair(Net(irregular, rows=rows, stem=linear(), cell=linear(), head=mlp()))
+    with mock.patch("gradsync.torch._hook.PATIENCE", 0.05):
+        model.register_comm_hook([], all_at_once)
+    for step in range(3):
+        r.step(model, twin, step)
+    assert model.report().buckets[0].overlapped
 
 
 @pytest.mark.parametrize("hidden", [False, True])
@@ -84,7 +219,6 @@ def test_powersgd_runs_once_a_bucket_when_a_layer_is_first_used(r, hidden):
             loss(one(r.batch(0, 1, D * 8), step >= 3)).backward()
         r.assert_reduced(model, twin, tol=1e-3)
         assert len(calls) == state.iter == step + 1
-        assert bool(model.report().late) == (hidden and step == 3)
 
 
 @on_ranks(2)
@@ -118,7 +252,7 @@ def test_a_hook_sees_whole_tensors_and_its_result_is_the_gradient(r):
     loss(model(r.batch(0))).backward()
     assert all((p.grad == 7).all() for p in model.parameters())
     assert seen == [(i, i == len(seen) - 1) for i in range(len(model.report().buckets))]
-    with pytest.raises(gradsync.UsageError, match="only once"):
+    with pytest.raises(gradsync.UsageError, match="only be called once"):
         model.register_comm_hook(7.0, hook)
 
 

@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -19,6 +20,7 @@
 #include "gradsync/backend/shared_memory.hpp"
 #include "gradsync/precision/int8_wire.hpp"
 #include "gradsync/precision/narrow_wire.hpp"
+#include "hook_wire.hpp"
 #include "policies.hpp"
 
 namespace gradsync::python {
@@ -47,17 +49,29 @@ inline backend::Any host_backend(const py::object& group,
   return backend::SharedMemory(std::move(gloo), {group.attr("host").cast<std::string>()});
 }
 
+inline void use_hook(Settings& settings, const py::object& setup, const Gpu& gpu,
+                     const std::shared_ptr<Interpreter>& python) {
+  const py::object runner = setup.attr("hook");
+  const WholeTensors tensors{runner.attr("caps").cast<std::vector<std::size_t>>()};
+  if (runner.attr("is_linear").cast<bool>()) {
+    settings.bucketing = tensors;
+  } else {
+    settings.bucketing = FixedBuckets{tensors};
+    settings.whole_buckets = std::make_shared<WholeBuckets>();
+  }
+  settings.shares_its_channel = true;
+  settings.hook_takes_tables = runner.attr("takes_sparse").cast<bool>();
+  const auto calls = std::make_shared<HookCalls>(
+      python, runner, setup.attr("device").cast<at::Device>(), gpu.stream(), settings);
+  settings.wire = HookWire{calls};
+  settings.finish_hook = std::bind_front(&HookCalls::finish, calls);
+}
+
 inline void choose_policies(Settings& settings, const py::object& setup, const Gpu& gpu,
                             const std::shared_ptr<Interpreter>& python) {
   const auto caps = setup.attr("caps").cast<std::vector<std::size_t>>();
   const auto wire = setup.attr("wire").cast<std::string>();
-  if (const py::object hook = setup.attr("hook"); !hook.is_none()) {
-    settings.bucketing = WholeTensors{caps, true};
-    settings.wire =
-        HookWire{python, share(hook), gpu.stream(), hook.attr("takes_late_parts").cast<bool>()};
-    settings.shares_its_channel = true;
-    return;
-  }
+  if (!setup.attr("hook").is_none()) return use_hook(settings, setup, gpu, python);
   if (setup.attr("caps_are_listed").cast<bool>()) {
     settings.bucketing = WholeTensors{caps};
   } else {
@@ -82,6 +96,8 @@ inline Settings settings_of(const py::object& setup, const Gpu& gpu,
 
   settings.front_end = front_end_of(setup, python);
   choose_policies(settings, setup, gpu, python);
+  settings.profiler = std::make_shared<StepProfiler>();
+  settings.wire = ProfiledWire{std::move(settings.wire), settings.profiler};
   if (const py::object group = setup.attr("group"); !group.is_none()) {
     settings.ranks = group.attr("ranks").cast<std::vector<int>>();
     if (gpu.stream() || settings.shares_its_channel) CollectiveWatcher::start();

@@ -27,6 +27,7 @@
 #include "gradsync/adapter_access.hpp"
 #include "gradsync/adapters/torch/detail/launch_points.hpp"
 #include "gradsync/adapters/torch/detail/overlap_reasons.hpp"
+#include "gradsync/adapters/torch/detail/whole_buckets.hpp"
 #include "gradsync/detail/comm/agreement.hpp"
 
 namespace gradsync::detail::autograd {
@@ -47,8 +48,9 @@ class LaunchOrder {
   };
 
   /// `age` orders this process's reducers, oldest first. `ranks` ascend, in the job's numbering.
+  /// `whole` may be null.
   LaunchOrder(ReducerBase& reducer, at::Device device, std::uint64_t age, std::vector<int> ranks,
-              bool overlap)
+              bool overlap, WholeBuckets* whole)
       : reducer_(reducer),
         access_(reducer),
         gpu_(device.is_cpu() ? nullptr : Gpus::instance().group_of(device.index())),
@@ -56,6 +58,7 @@ class LaunchOrder {
         ranks_(std::move(ranks)),
         points_{LaunchPoints(reducer.parameters().size()),
                 LaunchPoints(reducer.parameters().size())},
+        whole_(whole),
         wanted_(overlap) {
     for (const Parameter& parameter : reducer.parameters()) model_.add(parameter.name);
   }
@@ -128,7 +131,7 @@ class LaunchOrder {
     choose_roles();
     agree_on_no_followers();
     if (!followers().empty()) {
-      while (access_.next_bucket(/*only_if_ready=*/false)) launch_next();
+      while (const auto bucket = access_.next_bucket(/*only_if_ready=*/false)) launch_next(*bucket);
       flush_followers();  // for the repair, and whatever else ends the step
     }
     if (role_ != Role::waiting && (flags_ & had_no_pass) == 0) {
@@ -296,15 +299,20 @@ class LaunchOrder {
         held_back_ = held_back_ || only_if_ready;
         break;
       }
-      const auto is_coming = [&](const Piece& piece) { return coming_[piece.id]; };
-      if (only_if_ready && std::ranges::any_of(reducer_.plan()[*bucket], is_coming)) break;
-      launch_next();
+      if (only_if_ready && expects_more(reducer_.plan()[*bucket])) break;
+      launch_next(*bucket);
     }
   }
 
-  void launch_next() {
+  [[nodiscard]] bool expects_more(const Bucket& bucket) const {
+    if (whole_ != nullptr) return !whole_->complete(bucket);
+    return std::ranges::any_of(bucket, [&](const Piece& piece) { return coming_[piece.id]; });
+  }
+
+  void launch_next(std::size_t bucket) {
     agree_on_no_followers();
     flush_followers();
+    if (whole_ != nullptr) whole_->note_launch(reducer_.plan()[bucket]);
     if (const std::optional<ParamId> open = access_.launch_next(in_backward_))
       written_during_launch_ = open;
     // On the CPU each reducer's hook runs on a thread of its own.
@@ -342,6 +350,7 @@ class LaunchOrder {
   std::vector<int> ranks_;
   Hash model_;
   std::array<LaunchPoints, 2> points_;
+  WholeBuckets* whole_;
   bool wanted_;
   bool leads_others_ = false;
   const char* off_because_ = nullptr;

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "gradsync/adapters/torch/detail/front_end.hpp"
 #include "gradsync/adapters/torch/detail/pass.hpp"
+#include "gradsync/adapters/torch/detail/profiled_wire.hpp"
+#include "gradsync/adapters/torch/detail/whole_buckets.hpp"
 #include "gradsync/bucketing/by_arrival.hpp"
 
 namespace gradsync::detail::autograd {
@@ -19,11 +22,15 @@ struct Settings {
   /// The wire is a communication hook, on a channel that others use too. So its collectives need an
   /// order among theirs, and its buckets wait for each parameter that is in the pass's graph.
   bool shares_its_channel = false;
+  /// Set if the hook cannot take late parts. The wire shares it.
+  std::shared_ptr<WholeBuckets> whole_buckets{};
   /// Called after each of the reducer's steps, before its result is shown, with the sparse tables
   /// and this rank's weight. The hook gets the buckets that it has not had, and completes them all.
   std::function<void(ReducerBase&, std::span<const NamedTensor>, double)> finish_hook{};
   /// The sparse gradients go through `finish_hook`, and not through `SparseTables`.
   bool hook_takes_tables = false;
+  /// Set if the wire is a `ProfiledWire`, which shares it.
+  std::shared_ptr<StepProfiler> profiler{};
   /// `Launch::manual` comes from `overlap=False`, and is logged like any other lack of overlap.
   bool warns_of_manual_launch = false;
   /// The reducer's ranks in the job's numbering, ascending. If empty, its own numbers.
