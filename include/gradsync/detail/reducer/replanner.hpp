@@ -39,9 +39,10 @@ class Replanner {
     const Bits used = record[StepRecord::used];
     bool changed = record.flags()[StepRecord::new_order];
     bool froze = false;
+    const bool fixed = schedule_.wire().traits().fixed_buckets;
     for (ParamId id = 0; id < model_.size(); ++id) {
       const bool frozen = !unfrozen[id] && !used[id];
-      if (frozen == model_[id].frozen) continue;
+      if (frozen == model_[id].frozen || (frozen && fixed)) continue;
       model_.set_frozen(id, frozen);
       if (const Storage& gradients = schedule_.gradients(); !frozen && gradients.has(id)) {
         // It kept its memory while it was frozen, and the repair is going to add to that.

@@ -167,8 +167,9 @@ class Schedule {
   void choose_active() {
     active_.reserve(plan_.size());
     active_.clear();
+    const bool fixed = wire_.traits().fixed_buckets;
     for (std::size_t b = 0; b < plan_.size(); ++b) {
-      entries_[b].dormant = std::all_of(plan_[b].begin(), plan_[b].end(), [&](const Piece& piece) {
+      entries_[b].dormant = !fixed && std::ranges::all_of(plan_[b], [&](const Piece& piece) {
         return steps_unused_[piece.id] >= steps_until_dormant;
       });
       if (!entries_[b].dormant) active_.push_back(b);

@@ -122,7 +122,9 @@ class Engine:
     def install_hook(self, hook: Callable[..., Any], state: object) -> None:
         """Collective. A hook needs buckets of another kind, so the reducer is made anew."""
         if self._hook is not None:
-            raise UsageError("register_comm_hook can be called only once.")
+            raise UsageError(
+                "register_comm_hook or register_builtin_comm_hook can only be called once."
+            )
         if self.options.wire_dtype is not None:
             raise UsageError("a communication hook and wire_dtype do the same job. Choose one.")
         self.handle.prepare()
@@ -130,7 +132,7 @@ class Engine:
             self.handle.main_grad(i, False) is not None for i in self._positions
         ):
             raise UsageError("register_comm_hook would drop the main grads. Call zero_grad first.")
-        self._hook = HookRunner(hook, state, self.options.seconds)
+        self._hook = HookRunner(hook, state, self.options)
         self._hook.parameters = [self.parameters[i] for i in self._positions]
         self.handle.close()
         self._connect()
@@ -151,6 +153,8 @@ class Engine:
         self._structure.check()
 
     def before_optimizer_step(self, has_closure: bool) -> None:
+        if self._hook is not None and self._hook.runs_optimizer_step():
+            return  # perhaps on a thread that must not take the reducer's lock
         self.handle.note_optimizer_step(has_closure)
         self._structure.check()
 

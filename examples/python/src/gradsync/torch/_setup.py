@@ -126,7 +126,7 @@ class Setup:
     mode: str
     weighted: bool
     deadline: float
-    hook: Callable[..., None] | None
+    hook: Any  # a HookRunner, or None
     overlap: bool
     begin_step: Callable[[], None]
     list_buffers: Callable[[], list[tuple[str, torch.Tensor, int]]]

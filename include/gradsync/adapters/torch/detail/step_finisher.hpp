@@ -110,6 +110,11 @@ class StepFinisher {
     has_report_ = true;
     const CombinedNote note = pass_.access->combined_note();
     overlap_.after_step(report, note.flags);
+    if (settings_.finish_hook) {
+      settings_.finish_hook(*pass_.reducer, table_.tables(), weight);
+      // What a hook has done to the parameters is part of this step, and may differ by rank.
+      for (ParameterTable::Entry& entry : table_.entries()) (void)entry.parameter.was_updated();
+    }
     if (report.outcome == Outcome::abandoned) {
       channel.warn(cat("step ", report.step, " was abandoned by ", rank_list(report.abandoned_by),
                        ", so it has no gradients."));
@@ -119,7 +124,7 @@ class StepFinisher {
     if (!reduced) return table_.discard();
     table_.for_each_dense([](Gradient& gradient) { gradient.publish(); });
     if (pass_.mode == GradientMode::copy) pass_.reducer->clear(pass_.stream());
-    tables_.reduce(weight, report.step);
+    if (!settings_.hook_takes_tables) tables_.reduce(weight, report.step);
     if (channel.size() == 1) return;
     std::vector<NamedTensor> buffers;
     if (settings_.front_end.end_step) {
