@@ -77,18 +77,6 @@ def test_bad_and_unsupported_arguments_raise_and_say_so(r):
             call()
 
 
-@on_ranks(1)
-def test_a_dtensor_is_refused_unless_it_is_ignored(r):
-    from torch.distributed.tensor import distribute_tensor
-
-    net = Net(lambda m, x: m.a(x), a=linear())
-    net.spread = nn.Parameter(distribute_tensor(torch.ones(D), init_device_mesh("cpu", (1,))))
-    with pytest.raises(gradsync.UsageError, match=r"'spread' needs a gradient.*ignore list"):
-        r.wrap(net)
-    net._ddp_params_and_buffers_to_ignore = ["spread"]
-    loss(r.wrap(net)(r.batch(0))).backward()
-
-
 @pytest.mark.parametrize("difference", ["shape", "memory format", "option"])
 @on_ranks(3)
 def test_every_rank_learns_what_differs(r, difference):

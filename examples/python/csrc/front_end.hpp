@@ -42,6 +42,9 @@ inline FrontEnd front_end_of(const py::object& setup, const std::shared_ptr<Inte
   front.end_step = [python, call = share(setup.attr("end_step"))](bool is_root, bool in_place) {
     return python->call([&] { return named_tensors((*call)(is_root, in_place)); });
   };
+  front.after_step = [python, call = share(setup.attr("after_step"))](bool reduced) {
+    python->call([&] { (*call)(reduced); });
+  };
   return front;
 }
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from gradsync.errors import UsageError
 from gradsync.torch._structure import Structure, ignored_names
+from gradsync.torch._subclasses import plain_parts
 
 RULES = ("broadcast", "mean", "sum_of_changes", "local")  # in the order of the C++ enum
 BROADCAST, MEAN, SUM_OF_CHANGES, LOCAL = range(len(RULES))
@@ -68,4 +69,4 @@ class Buffers:
                 found.append((name, kept, rule))
             if (kept := current[id(buffer)][1]) is not buffer:
                 table[key] = kept
-        return found
+        return plain_parts(found)

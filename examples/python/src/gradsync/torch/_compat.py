@@ -11,6 +11,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
 from gradsync.errors import UsageError
 from gradsync.torch._engine import Engine
+from gradsync.torch._experts import Experts
 
 
 def refuse_arguments(
@@ -81,14 +82,19 @@ def choose_devices(
 class ReducerStandIn:
     """What DDP's own methods, Lightning, hooks and PyTorch's pipelining call on `ddp.reducer`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, experts: Experts) -> None:
         self._engine = weakref.proxy(engine)
+        self._experts = weakref.proxy(experts)
 
     def _rebuild_buckets(self) -> bool:
         return False
 
     def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
         self._engine.handle.note_forward(True, outputs)
+        self._experts.prepare_for_backward(outputs)
+
+    def _delay_all_reduce(self) -> None:
+        """DDP puts off a static graph's first reduction until this call. We never do."""
 
     def _check_reducer_finalized(self) -> None:
         self._engine.handle.prepare()

@@ -17,6 +17,7 @@ from gradsync.torch._hook import HookRunner
 from gradsync.torch._report import StepReport, report_from
 from gradsync.torch._setup import Group, Options, Setup
 from gradsync.torch._structure import Structure, parameters_of, sparse_tables
+from gradsync.torch._subclasses import plain_parts
 
 
 def _weakly(method: Callable[..., Any], otherwise: Any) -> Callable[..., Any]:
@@ -39,6 +40,7 @@ class Engine:
         self.closed = False
         self.in_forward = False
         self.on_step: Callable[[], None] | None = None
+        self.after_step: Callable[[bool], None] | None = None
         self.masters: dict[int, torch.Tensor] = {}  # by the index of their parameter
         self._hook: HookRunner | None = None
 
@@ -109,6 +111,7 @@ class Engine:
                 begin_step=_weakly(self._begin_step, None),
                 list_buffers=_weakly(self._list_buffers, []),
                 end_step=_weakly(self._end_step, []),
+                after_step=_weakly(self._after_step, None),
                 take_added_mark=_weakly(self._take_added_mark, False),
             )
         )
@@ -143,7 +146,7 @@ class Engine:
             (n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)
         ]
         named += [(f"{self._names[i]}'s master", m, BROADCAST) for i, m in self.masters.items()]
-        self.handle.broadcast(named + self._buffers.collect(with_buffers), root)
+        self.handle.broadcast(plain_parts(named) + self._buffers.collect(with_buffers), root)
 
     def rebase_buffers(self) -> None:
         self.handle.rebase(self._buffers.collect(False))
@@ -180,6 +183,10 @@ class Engine:
         self._structure.check()
         if self.on_step is not None:
             self.on_step()
+
+    def _after_step(self, reduced: bool) -> None:
+        if self.after_step is not None:
+            self.after_step(reduced)
 
     def _list_buffers(self, about_to_write: tuple[int, ...] = ()) -> Named:
         options = self.options

@@ -16,7 +16,9 @@ from torch.nn.parallel.distributed import _find_tensors
 from gradsync import _C
 from gradsync.errors import UsageError
 from gradsync.torch import _compat
+from gradsync.torch._dtensor import localize
 from gradsync.torch._engine import Engine
+from gradsync.torch._experts import Experts
 from gradsync.torch._groups import choose_group
 from gradsync.torch._join import Joining
 from gradsync.torch._report import StepReport
@@ -49,6 +51,8 @@ class DistributedDataParallel(DdpSurface):
         deadline: The longest wait for other ranks, in seconds. By default the group's timeout.
         overlap: `False` keeps every bucket until backward has ended.
         shared_memory: Whether ranks on one host sum from each other's memory.
+        expert_groups: For parameters that only some ranks hold: by a name or a pattern such as
+            "*.experts.*", the group of the ranks that hold the same ones, or `None` if none does.
     """
 
     def __init__(
@@ -84,6 +88,7 @@ class DistributedDataParallel(DdpSurface):
         shared_memory: bool = True,
         sync_bare_module: bool | None = None,
         check_replicas: bool = True,
+        expert_groups: Mapping[str, Any] | None = None,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -114,6 +119,9 @@ class DistributedDataParallel(DdpSurface):
             sync_bare_module=sync_bare_module,
             check_replicas=check_replicas,
         )
+        self._experts = Experts()
+        self._experts.claim(module, expert_groups or {}, options)
+        localize(module, options.process_group, self._experts.groups)
         engine = Engine(module, options)
         self._engine = engine
         self.module = module
@@ -124,6 +132,7 @@ class DistributedDataParallel(DdpSurface):
         )
         if init_sync:
             engine.broadcast_state(0, buffers_at_start)
+        self._experts.connect(engine, DistributedDataParallel, init_sync)
         engine.on_step = _notifier_of(self)
         self.require_backward_grad_sync = True
         self._set_ddp_fields(dim, find_unused_parameters, static_graph)
@@ -140,6 +149,7 @@ class DistributedDataParallel(DdpSurface):
         self._set_weight(weight)
 
     def _set_weight(self, weight: float) -> None:
+        self._experts.require_equal_weight(weight)
         if weight not in (0, 1) and not self._live.options.weighted:
             raise UsageError(f"a weight of {weight} needs weighted=True in the constructor.")
         self._live.handle.set_weight(float(weight))
@@ -151,10 +161,12 @@ class DistributedDataParallel(DdpSurface):
         """
         self._set_weight(weight)
         self._live.handle.take_part()
+        self._experts.take_part()
 
     def abandon(self) -> None:
         """In place of `backward()`: every rank drops this step, and has no gradients."""
         self._live.handle.abandon()
+        self._experts.abandon()
 
     def report(self) -> StepReport | None:
         """What happened in the last step, or `None` before the first."""
@@ -165,24 +177,34 @@ class DistributedDataParallel(DdpSurface):
     @_disable_dynamo(recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         with torch.autograd.profiler.record_function("DistributedDataParallel.forward"):
-            return self._forward(inputs, kwargs)
+            inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+            try:
+                output = self._run_ddp_forward(*inputs, **kwargs)
+            finally:
+                if self._engine is not None:
+                    self._engine.in_forward = False
+            return self._post_forward(output)
 
     @_disable_dynamo(recursive=False)
-    def _forward(self, inputs: Any, kwargs: Any) -> Any:
+    def _run_ddp_forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
+        with self._inside_ddp_forward():
+            return self.module(*inputs, **kwargs)
+
+    @_disable_dynamo
+    def _pre_forward(self, /, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_ids:
             device = torch.device(self.device_type, self.device_ids[0])
             moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
             inputs, kwargs = (moved[0][0], moved[1][0]) if moved[0] else ((), {})
         # Inside backward this is a checkpoint's second run, which says nothing of the next pass.
-        trains = torch.is_grad_enabled() and not _C.in_backward()
-        self._before_forward(trains)
-        try:
-            with self._inside_ddp_forward():
-                output = self.module(*inputs, **kwargs)
-        finally:
-            if self._engine is not None:
-                self._engine.in_forward = False
-        if trains:
+        self._before_forward(torch.is_grad_enabled() and not _C.in_backward())
+        return inputs, kwargs
+
+    @_disable_dynamo
+    def _post_forward(self, output: Any) -> Any:
+        if self._engine is not None:
+            self._engine.in_forward = False
+        if torch.is_grad_enabled() and not _C.in_backward():
             self._after_forward(output)
         return output
 
@@ -195,10 +217,12 @@ class DistributedDataParallel(DdpSurface):
         if trains and self._join_config.throw_on_early_termination:
             Join.notify_join_context(self)
         engine.in_forward = trains
+        self._experts.before_forward()
 
     @_disable_dynamo
     def _after_forward(self, output: Any) -> None:
         outputs = [t for t in _find_tensors(output) if t.grad_fn is not None]
+        self._experts.after_forward(outputs)
         if self._engine is not None:
             self._engine.handle.note_forward(self._reducing, outputs)
         elif any(p.requires_grad for p in self.module.parameters()):
@@ -218,6 +242,7 @@ class DistributedDataParallel(DdpSurface):
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, on: bool) -> None:
         self._reducing = bool(on)
+        self._experts.set_reducing(self._reducing)
         if self._engine is not None:
             self._engine.handle.set_reducing(self._reducing)
 
@@ -237,11 +262,14 @@ class DistributedDataParallel(DdpSurface):
         enable: bool = True,
         throw_on_early_termination: bool = False,
     ) -> contextlib.AbstractContextManager[None]:
+        if enable:
+            self._experts.refuse_join()
         if throw_on_early_termination and self.process_group is not None:
             return Join([self], enable, throw_on_early_termination=True)
         return Joining(self._live, divide_by_initial_world_size, enable)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._experts.refuse_join()
         return _LeavingJoin(self, kwargs.get("divide_by_initial_world_size", True))
 
     def __getstate__(self) -> dict[str, Any]:

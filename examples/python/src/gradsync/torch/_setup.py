@@ -131,4 +131,5 @@ class Setup:
     begin_step: Callable[[], None]
     list_buffers: Callable[[], list[tuple[str, torch.Tensor, int]]]
     end_step: Callable[[bool, bool], list[tuple[str, torch.Tensor, int]]]
+    after_step: Callable[[bool], None]
     take_added_mark: Callable[[int], bool]

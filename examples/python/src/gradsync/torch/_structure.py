@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from gradsync.errors import UsageError
+from gradsync.torch._experts import expert_names
 
 
 def ignored_names(module: nn.Module) -> set[str]:
     # DDP also accepts a leading dot on the root's own parameters.
     names = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-    return {name.removeprefix(".") for name in names}
+    return {name.removeprefix(".") for name in names} | expert_names(module)
 
 
 def parameters_of(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -16,6 +16,7 @@ from gradsync.torch import _compat
 from gradsync.torch._backward_optimizers import BackwardOptimizers
 from gradsync.torch._buffer_hook import BufferHook
 from gradsync.torch._engine import Engine
+from gradsync.torch._experts import Experts
 from gradsync.torch._join import is_under_join
 from gradsync.torch._setup import MIB
 from gradsync.torch._structure import ignored_names
@@ -29,6 +30,7 @@ class DdpSurface(TorchDDP):
     """The base of the wrapper. It takes the place of what DDP's methods do with DDP's reducer."""
 
     _engine: Engine | None
+    _experts: Experts
     _buffer_hook: BufferHook | None = None
     _lazy_init_ran = False
 
@@ -59,7 +61,7 @@ class DdpSurface(TorchDDP):
         self.require_forward_param_sync = True
         self.use_side_stream_for_tensor_copies = True
         self.broadcast_bucket_size = 250 << 20
-        self.reducer: Any = _compat.ReducerStandIn(engine)
+        self.reducer: Any = _compat.ReducerStandIn(engine, self._experts)
         self.logger = None
         self._logged: dict[str, Any] = {}
 

@@ -13,6 +13,8 @@ namespace gradsync::detail::autograd {
 struct FrontEnd {
   /// Called as a step begins.
   std::function<void()> begin_step{};
+  /// Runs when a step's result is in the gradients, or when the step has none.
+  std::function<void(bool reduced)> after_step{};
   /// Called as a step ends. It lists the buffers that `end_step` is going to return.
   std::function<std::vector<NamedTensor>()> list_buffers{};
   /// Called after a step that was reduced, with whether broadcasts come from this rank. It returns

@@ -78,7 +78,9 @@ class StepFinisher {
         } catch (const DriftError&) {  // the step itself is complete, on every rank
           drift = std::current_exception();
         }
-        publish(pass_.reducer->report());
+        const StepReport& report = pass_.reducer->report();
+        publish(report);
+        if (const auto& tell = settings_.front_end.after_step) tell(report.outcome == Outcome::reduced);
       });
       capture_.end();
     });
