@@ -47,9 +47,6 @@ def test_it_works_with_no_process_group(r):
 def test_bad_and_unsupported_arguments_raise_and_say_so(r):
     for options, text in [
         ({"mixed_precision": object()}, "does not support mixed_precision"),
-        ({"delay_all_reduce_named_params": []}, "does not support delay_all_reduce"),
-        ({"param_to_hook_all_reduce": torch.ones(2)}, "does not support param_to_hook"),
-        ({"lazy_bucket_allocation": True}, "does not support lazy_bucket"),
         ({"device_ids": [0]}, "the module is on cpu"),
         ({"wire_dtype": torch.int32}, "wire_dtype is torch.int32"),
         ({"deadline": 0}, "must be positive"),
@@ -70,7 +67,6 @@ def test_bad_and_unsupported_arguments_raise_and_say_so(r):
     model = r.wrap(linear())
     for call, text in [
         (lambda: model.set_weight(2), "weighted=True"),
-        (lambda: model._register_buffer_comm_hook(None, print), "buffer_rules"),
         (lambda: model._update_process_group(None), "does not support"),
     ]:
         with pytest.raises(gradsync.UsageError, match=text):

@@ -40,7 +40,7 @@ class Engine:
         self.closed = False
         self.in_forward = False
         self.on_step: Callable[[], None] | None = None
-        self.after_step: Callable[[bool], None] | None = None
+        self.after_step: list[Callable[[bool], None]] = []
         self.masters: dict[int, torch.Tensor] = {}  # by the index of their parameter
         self._hook: HookRunner | None = None
 
@@ -185,8 +185,8 @@ class Engine:
             self.on_step()
 
     def _after_step(self, reduced: bool) -> None:
-        if self.after_step is not None:
-            self.after_step(reduced)
+        for callback in self.after_step:
+            callback(reduced)
 
     def _list_buffers(self, about_to_write: tuple[int, ...] = ()) -> Named:
         options = self.options

@@ -89,9 +89,9 @@ class Experts:
             spreads = {name: _norms.Spread((everyone,), count) for name, count in holders.items()}
             self._hooks.append(_norms.note_spreads(module, spreads))
 
-        outer.after_step = _weakly(self._after_outer_step)
+        outer.after_step.append(_weakly(self._after_outer_step))
         for wrapper in self._wrappers:
-            wrapper._live.after_step = _weakly(self._after_inner_step)
+            wrapper._live.after_step.append(_weakly(self._after_inner_step))
 
     def before_forward(self) -> None:
         for wrapper in self._wrappers:

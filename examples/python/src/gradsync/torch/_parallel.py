@@ -100,6 +100,9 @@ class DistributedDataParallel(DdpSurface):
             mixed_precision=mixed_precision,
             lazy_bucket_allocation=lazy_bucket_allocation,
         )
+        _compat.warn_of_deprecated(broadcast_buffers, check_reduction)
+        if device_mesh is not None:
+            self.device_mesh = device_mesh
         buffers_at_start = forward_sync_buffers is not None or broadcast_buffers is not False
         if forward_sync_buffers is None:
             forward_sync_buffers = buffers_at_start
