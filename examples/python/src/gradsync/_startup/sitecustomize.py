@@ -6,16 +6,18 @@
 import importlib
 import os
 import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 
 
 def _patch(folder: str) -> None:
     # The parent's gradsync, even if only the parent's `sys.path` leads to it.
-    sys.path.insert(0, os.path.dirname(os.path.dirname(folder)))
-    try:
-        from gradsync._patch import patch_like_parent
-    finally:
-        del sys.path[0]
-    patch_like_parent()
+    if "gradsync" not in sys.modules:
+        spec = PathFinder.find_spec("gradsync", [os.path.dirname(os.path.dirname(folder))])
+        assert spec is not None and spec.loader is not None
+        sys.modules["gradsync"] = package = module_from_spec(spec)
+        spec.loader.exec_module(package)
+    importlib.import_module("gradsync._patch").patch_like_parent()
 
 
 def _run_the_hidden_sitecustomize(folder: str) -> None:
