@@ -5,11 +5,14 @@
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <atomic>
 #include <barrier>
+#include <cstdlib>
 #include <latch>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "gradsync/backend/c10d.hpp"
@@ -107,7 +110,7 @@ DOCTEST_TEST_CASE("the step record takes ceil(log2 N) messages from each rank") 
   }
 }
 
-DOCTEST_TEST_CASE("a rank whose connections close is named by all that wait for the record") {
+DOCTEST_TEST_CASE("a rank that destroys its backend is named by all that wait for the record") {
   std::barrier ready(8);
   std::latch told(7);
   on_gloo(8, [&](std::optional<C10d>& gloo, const Calls& /*calls*/) {
@@ -116,7 +119,8 @@ DOCTEST_TEST_CASE("a rank whose connections close is named by all that wait for 
     Watch watch({.deadline = Seconds(60)});
     std::uint64_t word = 1;
     DOCTEST_CHECK_THROWS_WITH_AS(gloo->combine_bits({&word, 1}, watch),
-                                 doctest::Contains("went away"), gradsync::PeerError);
+                                 doctest::Contains("rank 2 left: its reducer was destroyed"),
+                                 gradsync::PeerError);
     told.arrive_and_wait();
   });
 }
@@ -138,6 +142,58 @@ DOCTEST_TEST_CASE("the wait for the record ends at a notice, and at the deadline
       over.arrive_and_wait();
     });
   }
+}
+
+DOCTEST_TEST_CASE("a rank that leaves after its part of a collective fails only the next one") {
+  on_gloo(3, [&](std::optional<C10d>& gloo, const Calls& /*calls*/) {
+    Watch watch({.deadline = Seconds(60)});
+    std::vector<float> values(1, float(gloo->rank()));
+    if (gloo->rank() == 2) std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    gloo->broadcast(values, 0, watch);
+    DOCTEST_CHECK(values[0] == 0);
+    if (gloo->rank() == 1) return gloo.reset();
+    std::uint64_t word = 1;
+    DOCTEST_CHECK_THROWS_WITH_AS(gloo->combine_bits({&word, 1}, watch),
+                                 doctest::Contains("rank 1 left"), gradsync::PeerError);
+  });
+}
+
+/// The size of the roll calls. 256 needs `ulimit -n 80000`.
+inline int many_ranks() {
+  const char* text = std::getenv("GRADSYNC_TEST_RANKS");
+  return text == nullptr ? 9 : std::stoi(text);
+}
+
+DOCTEST_TEST_CASE("every rank's roll call names the one that is missing from a collective") {
+  const int size = many_ranks();
+  std::barrier together(size);
+  on_gloo(size, [&](std::optional<C10d>& gloo, const Calls& /*calls*/) {
+    together.arrive_and_wait();
+    if (gloo->rank() != size / 2) {
+      Watch watch({.deadline = Seconds(0.1), .log = [](std::string_view) {}});
+      std::uint64_t word = 1;
+      DOCTEST_CHECK_THROWS_AS(gloo->combine_bits({&word, 1}, watch), gradsync::TimeoutError);
+      DOCTEST_CHECK(gloo->roll_call() == std::vector{size / 2});
+    }
+    together.arrive_and_wait();
+  });
+}
+
+DOCTEST_TEST_CASE("every rank's roll call names the one that is missing from the set-up") {
+  const int size = many_ranks();
+  const auto server = c10::make_intrusive<c10d::TCPStore>(
+      "127.0.0.1", c10d::TCPStoreOptions{.port = 0, .isServer = true, .waitWorkers = false});
+  std::barrier together(size - 1);
+  gradsync::run_threads(size, [&](const Threads& end) {
+    if (end.rank() == size / 2) return;
+    const auto store = c10::make_intrusive<c10d::TCPStore>(
+        "127.0.0.1", c10d::TCPStoreOptions{.port = server->getPort(), .waitWorkers = false});
+    C10d gloo(store, end.rank(), size, [](auto&&...) { return nullptr; });
+    together.arrive_and_wait();
+    Watch watch({.deadline = Seconds(1 + (0.02 * size)), .log = [](std::string_view) {}});
+    DOCTEST_CHECK_THROWS_AS(gloo.open(watch), gradsync::TimeoutError);
+    DOCTEST_CHECK(gloo.roll_call() == std::vector{size / 2});
+  });
 }
 
 DOCTEST_TEST_CASE("the c10d backend counts its padded slices and the tree of its broadcast") {

@@ -28,11 +28,12 @@ namespace gradsync::backend {
 /// Slices are summed in rank order, so the bits equal those of the other host backends. Gloo only
 /// touches this backend's own staging memory, because work that has failed cannot be cancelled.
 /// The backends of one store must be opened in the same order on every rank. No constructor is
-/// collective.
+/// collective. If SIGPIPE would end the process, `open` gives it a handler that does nothing.
 class C10d {
  public:
   using Store = c10::intrusive_ptr<c10d::Store>;
-  /// Makes a Gloo group: `connect(store, rank, size, timeout)`. It may run on any thread.
+  /// Makes a Gloo group: `connect(store, rank, size, timeout)`. It runs on a thread of the
+  /// backend's.
   using Connect = detail::C10dGroups::Connect;
 
   /// With the ranks and options of a `c10d::ProcessGroupGloo`, whose own connections it leaves
@@ -77,93 +78,96 @@ class C10d {
   }
 
   void all_reduce(std::span<const View> views, double scale, Watch& watch) {
-    all_reduce_among(groups_->everyone(), views, scale, watch);
+    groups_->collective([&] { sum_among(groups_->everyone(), views, scale, watch); });
   }
 
   void all_reduce_among(std::span<const int> ranks, std::span<const View> views, double scale,
                         Watch& watch) {
-    c10d::Backend& group = groups_->group(ranks, watch);
-    std::size_t bytes = 0;
-    runs_.clear();
-    // Small views share a round trip, and large ones take several.
-    for (View rest : views) {
-      while (rest.count > 0) {
-        const std::size_t count = std::min(rest.count, (chunk_bytes - bytes) / size_of(rest.dtype));
-        bytes += runs_.emplace_back(rest.slice(0, count)).bytes();
-        rest = rest.slice(count, rest.count - count);
-        if (bytes == chunk_bytes) reduce_runs(group, std::exchange(bytes, 0), scale, watch);
-      }
-    }
-    if (bytes > 0) reduce_runs(group, bytes, scale, watch);
+    groups_->continue_collective([&] { sum_among(ranks, views, scale, watch); });
   }
 
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
-    const View own = slice_of(view, bounds, rank_);
-    send_to_owners(view, bounds, watch, [&](std::size_t offset, std::size_t count) {
-      const ConstView rows(in_.data_ptr(), count * ranks(), view.dtype);
-      device().sum_rows(own.slice(offset, count), rows, scale, {});
+    groups_->collective([&] {
+      const View own = slice_of(view, bounds, rank_);
+      send_to_owners(view, bounds, watch, [&](std::size_t offset, std::size_t count) {
+        const ConstView rows(in_.data_ptr(), count * ranks(), view.dtype);
+        device().sum_rows(own.slice(offset, count), rows, scale, {});
+      });
     });
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
-    const std::size_t length = slice_of(send, bounds, rank_).count;
-    send_to_owners(send, bounds, watch, [&](std::size_t offset, std::size_t count) {
-      const std::byte* from = bytes_of(in_);
-      for (std::size_t r = 0; r < ranks(); ++r)
-        take(receive.slice((r * length) + offset, count), from);
+    groups_->collective([&] {
+      const std::size_t length = slice_of(send, bounds, rank_).count;
+      send_to_owners(send, bounds, watch, [&](std::size_t offset, std::size_t count) {
+        const std::byte* from = bytes_of(in_);
+        for (std::size_t r = 0; r < ranks(); ++r)
+          take(receive.slice((r * length) + offset, count), from);
+      });
     });
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
-    for_each_round(view, bounds, [&](auto part, std::size_t /*offset*/) {
-      std::byte* to = bytes_of(out_);
-      for (int r = 0; r < size_; ++r) {
-        sent_.push_back(put(part(rank_), to));
-        received_.push_back(static_cast<std::int64_t>(part(r).bytes()));
-      }
-      exchange(everyone(watch), watch);
-      const std::byte* from = bytes_of(in_);
-      for (int r = 0; r < size_; ++r) take(part(r), from);
+    groups_->collective([&] {
+      for_each_round(view, bounds, [&](auto part, std::size_t /*offset*/) {
+        std::byte* to = bytes_of(out_);
+        for (int r = 0; r < size_; ++r) {
+          sent_.push_back(put(part(rank_), to));
+          received_.push_back(static_cast<std::int64_t>(part(r).bytes()));
+        }
+        exchange(everyone(watch), watch);
+        const std::byte* from = bytes_of(in_);
+        for (int r = 0; r < size_; ++r) take(part(r), from);
+      });
     });
   }
 
   void broadcast(View view, int root, Watch& watch) {
-    const View all = view.reinterpret(DType::u8);
-    // Not kept: under shared memory, the first broadcast is all that Gloo ever carries in bulk.
-    const at::Tensor staging =
-        at::empty({static_cast<std::int64_t>(std::min(chunk_bytes, all.count))}, at::kByte);
-    for (std::size_t offset = 0; offset < all.count; offset += chunk_bytes) {
-      const View part = all.slice(offset, std::min(chunk_bytes, all.count - offset));
-      if (rank_ == root) std::memcpy(staging.data_ptr(), part.data, part.count);
-      std::vector<at::Tensor> tensors{head(staging, part.count)};
-      c10d::BroadcastOptions options;
-      options.rootRank = root;
-      groups_->run(watch, [&] { return everyone(watch).broadcast(tensors, options); });
-      if (rank_ != root) std::memcpy(part.data, staging.data_ptr(), part.count);
-    }
-    const int position = (rank_ - root + size_) % size_;
-    for (int step = 1; position + step < size_; step *= 2)
-      bytes_sent_ += step > position ? all.count : 0;
+    groups_->collective([&] {
+      const View all = view.reinterpret(DType::u8);
+      // Not kept: under shared memory, the first broadcast is all that Gloo ever carries in bulk.
+      const at::Tensor staging =
+          at::empty({static_cast<std::int64_t>(std::min(chunk_bytes, all.count))}, at::kByte);
+      for (std::size_t offset = 0; offset < all.count; offset += chunk_bytes) {
+        const View part = all.slice(offset, std::min(chunk_bytes, all.count - offset));
+        if (rank_ == root) std::memcpy(staging.data_ptr(), part.data, part.count);
+        std::vector<at::Tensor> tensors{head(staging, part.count)};
+        c10d::BroadcastOptions options;
+        options.rootRank = root;
+        groups_->run(watch, [&] { return everyone(watch).broadcast(tensors, options); });
+        if (rank_ != root) std::memcpy(part.data, staging.data_ptr(), part.count);
+      }
+      const int position = (rank_ - root + size_) % size_;
+      for (int step = 1; position + step < size_; step *= 2)
+        bytes_sent_ += step > position ? all.count : 0;
+    });
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
-    if (words.empty()) return;
-    if (words.size_bytes() <= most_disseminated_bytes) return groups_->disseminate(words, watch);
-    reserve(words.size_bytes());
-    std::memcpy(out_.data_ptr(), words.data(), words.size_bytes());
-    std::vector<at::Tensor> tensors{head(out_, words.size_bytes()).view(at::kLong)};
-    c10d::AllreduceOptions options;
-    options.reduceOp = c10d::ReduceOp::BOR;
-    groups_->run(watch, [&] { return everyone(watch).allreduce(tensors, options); });
-    std::memcpy(words.data(), out_.data_ptr(), words.size_bytes());
+    groups_->collective([&] {
+      if (words.empty()) return;
+      if (words.size_bytes() <= most_disseminated_bytes) return groups_->disseminate(words, watch);
+      reserve(words.size_bytes());
+      std::memcpy(out_.data_ptr(), words.data(), words.size_bytes());
+      std::vector<at::Tensor> tensors{head(out_, words.size_bytes()).view(at::kLong)};
+      c10d::AllreduceOptions options;
+      options.reduceOp = c10d::ReduceOp::BOR;
+      groups_->run(watch, [&] { return everyone(watch).allreduce(tensors, options); });
+      std::memcpy(words.data(), out_.data_ptr(), words.size_bytes());
+    });
   }
 
   void abort(std::string_view reason) noexcept {
     if (groups_) groups_->abort(reason);
   }
+  void abort(const detail::Departure& departure) noexcept {
+    if (groups_) groups_->leave(departure.rank, departure.reason);
+  }
 
   /// Throws if a peer has failed, for a rank that is waiting somewhere else.
-  void poll() { groups_->check_notice(); }
+  void poll() {
+    groups_->continue_collective([&] { groups_->check_notices(); });
+  }
 
   std::vector<int> roll_call() { return groups_->roll_call(); }
 
@@ -213,6 +217,23 @@ class C10d {
     groups_->run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
     bytes_sent_ +=
         total(sent_) - static_cast<std::size_t>(sent_[static_cast<std::size_t>(group.getRank())]);
+  }
+
+  void sum_among(std::span<const int> ranks, std::span<const View> views, double scale,
+                 Watch& watch) {
+    c10d::Backend& group = groups_->group(ranks, watch);
+    std::size_t bytes = 0;
+    runs_.clear();
+    // Small views share a round trip, and large ones take several.
+    for (View rest : views) {
+      while (rest.count > 0) {
+        const std::size_t count = std::min(rest.count, (chunk_bytes - bytes) / size_of(rest.dtype));
+        bytes += runs_.emplace_back(rest.slice(0, count)).bytes();
+        rest = rest.slice(count, rest.count - count);
+        if (bytes == chunk_bytes) reduce_runs(group, std::exchange(bytes, 0), scale, watch);
+      }
+    }
+    if (bytes > 0) reduce_runs(group, bytes, scale, watch);
   }
 
   void reduce_runs(c10d::Backend& group, std::size_t bytes, double scale, Watch& watch) {

@@ -1,10 +1,12 @@
 """Connects a private Gloo group, also on a cluster that was set up for NCCL alone."""
 
 import ctypes
+import errno
 import ipaddress
 import os
 import socket
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,8 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradsync.errors import BackendError
+from gradsync.errors import BackendError, ResourceError
 
+_CANCELLED = "gradsync has stopped connecting"  # from backend/detail/c10d/connect_store.hpp
+_SHORTAGES = [os.strerror(n) for n in (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)]
 _IFF_UP_AND_RUNNING = 0x1 | 0x40
 # Where the address lies in a `sockaddr_in` and a `sockaddr_in6`.
 _ADDRESS_BYTES: dict[int, slice] = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
@@ -30,25 +34,82 @@ class Interface:
 
 
 def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    """Collective. Obeys GLOO_SOCKET_IFNAME, else NCCL_SOCKET_IFNAME, else Gloo's default."""
+    """Collective. Obeys GLOO_SOCKET_IFNAME, else NCCL_SOCKET_IFNAME, else Gloo's default.
+
+    Returns None if the extension has cancelled it, since that has the better error.
+    """
     gloo: Any = dist.ProcessGroupGloo
     tried = "its default interface"
     try:
         # Every rank leaves its host, since the environment may differ between them.
         store.set(f"host/{rank}", _host())
         name, tried = _choose(store, size, timeout)
-        if name is None:
-            return gloo(store, rank, size, timeout)
         options = gloo._Options()
         options._timeout = timeout
-        options._devices = [gloo.create_device(interface=name)]
+        options._threads = 1  # a reducer runs one collective at a time
+        options._devices = [_devices.get(one) for one in ([name] if name else _gloo_names())]
         return gloo(store, rank, size, options)
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, OSError, MemoryError) as error:
+        if _CANCELLED in str(error):
+            return None
+        _devices.forget()  # a failed group leaves callbacks in its device
+        if isinstance(error, MemoryError) or any(text in str(error) for text in _SHORTAGES):
+            raise ResourceError(
+                f"rank {rank} (of {size}) ran out of descriptors, threads or memory as it "
+                "connected Gloo. See `ulimit -a`, or close the wrappers that are no longer used. "
+                f"The cause: {error}",
+                ranks=[rank],
+            ) from error
         raise BackendError(
             f"rank {rank} (of {size}) could not connect Gloo over {tried}. gradsync needs Gloo for "
             "its step record, even beside NCCL. Set GLOO_SOCKET_IFNAME to an interface on which "
             f"all ranks reach each other. The cause: {error}"
         ) from error
+
+
+class _Devices:
+    """One Gloo device for each interface, since each has a thread and several descriptors."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_name: dict[str | None, Any] = {}
+        os.register_at_fork(after_in_child=self._disown)
+
+    def get(self, interface: str | None) -> Any:
+        """None stands for Gloo's default."""
+        gloo: Any = dist.ProcessGroupGloo
+        with self._lock:
+            # With that variable, a device cannot tell the connections of two groups apart.
+            if (
+                interface not in self._by_name
+                or "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER" in os.environ
+            ):
+                # A device that connects lazily is shut down with its first group.
+                self._by_name[interface] = (
+                    gloo.create_default_device(lazy_init=False)
+                    if interface is None
+                    else gloo.create_device(interface=interface, lazy_init=False)
+                )
+            return self._by_name[interface]
+
+    def forget(self) -> None:
+        with self._lock:
+            self._by_name.clear()
+
+    def _disown(self) -> None:
+        """A child that destroyed a device would take its socket out of the parent's poll set."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._by_name))
+        self._lock = threading.Lock()
+        self._by_name = {}
+
+
+_devices = _Devices()
+
+
+def _gloo_names() -> Sequence[str | None]:
+    """The interfaces that PyTorch would give a Gloo group."""
+    own = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    return [name for name in own.split(",") if name] if len(own) > 1 else [None]
 
 
 def _choose(store: Any, size: int, timeout: timedelta) -> tuple[str | None, str]:

@@ -24,11 +24,11 @@ namespace gradsync::detail {
 /// the rank 2^k ahead. Hearing twice from one rank does no harm to an OR, so N can be any number.
 ///
 /// Gloo's sends and receives cannot be polled, and a wait that times out closes the connections. So
-/// a thread of its own waits for them.
+/// a worker thread waits for them.
 class Dissemination {
  public:
-  /// `group` must outlive the exchange.
-  void start(c10d::Backend& group, std::span<const std::uint64_t> words) {
+  /// The exchange has ended when `worker` is idle again. `group` must outlive it.
+  void start(c10d::Backend& group, std::span<const std::uint64_t> words, Worker& worker) {
     group_ = &group;
     count_ = words.size();
     rounds_ = static_cast<std::size_t>(std::bit_width(static_cast<unsigned>(group.getSize() - 1)));
@@ -38,7 +38,7 @@ class Dissemination {
       rows_ = at::empty({needed}, at::kLong);
     }
     std::ranges::copy(words, row(heard_before(0)).begin());
-    worker_.start([this] {
+    worker.start([this] {
       try {
         exchange();
       } catch (const c10::Error& error) {
@@ -48,9 +48,6 @@ class Dissemination {
       }
     });
   }
-
-  /// Whether the exchange has ended, within `limit`.
-  bool wait_for(Seconds limit) { return worker_.wait_for(limit); }
 
   /// Once it has ended: Gloo's error, or else the result.
   [[nodiscard]] const std::optional<std::string>& failure() const noexcept { return failure_; }
@@ -99,7 +96,6 @@ class Dissemination {
   /// The receives, then the sends. After a failure they stay, since Gloo may still complete some.
   std::vector<c10::intrusive_ptr<c10d::Work>> work_;
   std::optional<std::string> failure_;
-  Worker worker_;
 };
 
 }  // namespace gradsync::detail

@@ -1,27 +1,38 @@
 #pragma once
 
+#include <ATen/ops/empty.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <future>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/detail/c10d/connect_store.hpp"
 #include "gradsync/backend/detail/c10d/dissemination.hpp"
+#include "gradsync/backend/detail/c10d/errors.hpp"
+#include "gradsync/backend/detail/c10d/notices.hpp"
 #include "gradsync/backend/detail/c10d/rendezvous.hpp"
+#include "gradsync/backend/detail/local/peer_processes.hpp"
+#include "gradsync/detail/util/keep_for_good.hpp"
 
 namespace gradsync::detail {
 
 /// The private c10d groups of one channel, and waits on their work that end with a typed error.
+/// Until they are connected, ranks hear of each other's failures through the store. After that,
+/// they do over Gloo, and the store has none of their keys.
 class C10dGroups {
  public:
   using Group = c10::intrusive_ptr<c10d::Backend>;
@@ -29,7 +40,7 @@ class C10dGroups {
                                       std::chrono::milliseconds timeout)>;
 
   C10dGroups(Rendezvous::Store store, int rank, int size, Connect connect)
-      : rendezvous_(std::move(store), rank),
+      : store_(std::move(store)),
         connect_(std::move(connect)),
         rank_(rank),
         everyone_(static_cast<std::size_t>(size)) {
@@ -39,152 +50,254 @@ class C10dGroups {
   C10dGroups& operator=(const C10dGroups&) = delete;
 
   ~C10dGroups() {
-    // Pending work cannot be cancelled, and a group's destructor would wait for it.
-    if (pending_) {
-      for (auto& entry : connected_) (void)entry.second.release();
-      // NOLINTNEXTLINE(bugprone-unused-return-value): its thread may be waiting in a group.
-      (void)dissemination_.release();
+    abort(Departure::destroyed);
+    if (!ends_within_) return;
+    for (const auto& entry : gloo_->groups) {
+      if (notices_) notices_->disconnect(*entry.second);
     }
+    // Destroying a thread or a group would wait for the work.
+    if (!ends_within_(Seconds(0.5))) keep_for_good(gloo_);
   }
 
   [[nodiscard]] std::span<const int> everyone() const noexcept { return everyone_; }
 
   /// Another set of groups with the same ranks, not yet open.
   [[nodiscard]] std::unique_ptr<C10dGroups> duplicate() const {
-    return std::make_unique<C10dGroups>(rendezvous_.store(), rank_, size(), connect_);
+    return std::make_unique<C10dGroups>(store_, rank_, size(), connect_);
   }
 
   void open(Watch& watch) {
-    translated([&] { rendezvous_.claim(size(), [&] { poll(watch); }); });
-    (void)group(everyone_, watch);
+    survive_broken_pipes();
+    rendezvous_.emplace(store_, rank_);
+    collective([&] {
+      rendezvous_->claim(size(), [&] { poll(watch); });
+      prefix_ = rendezvous_->prefix();
+      (void)group(everyone_, watch);
+    });
+    rendezvous_.reset();
   }
 
   /// The group of these ranks, which connect when they first ask for it.
   c10d::Backend& group(std::span<const int> ranks, Watch& watch) {
     const auto known = std::ranges::find_if(
-        connected_, [&](const auto& entry) { return std::ranges::equal(entry.first, ranks); });
-    if (known != connected_.end()) return *known->second;
+        gloo_->groups, [&](const auto& entry) { return std::ranges::equal(entry.first, ranks); });
+    if (known != gloo_->groups.end()) return *known->second;
 
     const std::string name =
         ranks.size() == everyone_.size()
             ? "all"
             : list(ranks.size(), ranks.size(), [&](std::size_t i) { return cat(ranks[i]); });
-    Group made;
-    translated([&] {
-      // Connecting cannot be interrupted, so it starts only when everyone is known to be there.
-      if (name != "all") rendezvous_.meet("here/" + name, ranks, [&] { poll(watch); });
-      // The margin lets the deadline end a wait before the group's own timeout does.
-      const Seconds timeout = std::min(watch.options().deadline, Seconds(2e6)) + Seconds(10);
-      made = connect_(c10::make_intrusive<c10d::PrefixStore>(cat(rendezvous_.prefix(), "/", name),
-                                                             rendezvous_.store()),
-                      static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin()),
-                      static_cast<int>(ranks.size()),
-                      std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+    const auto keys = c10::make_intrusive<ConnectStore>(cat(prefix_, "/", name), store_);
+    c10d::Backend& made = connect(ranks, keys, watch);
+    const std::vector<ProcessId> processes = greet(made, watch);
+    if (rendezvous_) processes_ = PeerProcesses(processes, rank_);
+    on_worker(watch, [keys, store = store_, own = rendezvous_ ? rendezvous_->own_key() : ""] {
+      try {
+        keys->delete_own_keys();
+        if (!own.empty()) (void)store->deleteKey(own);
+      } catch (const std::exception&) {
+        // Not every store can delete.
+      }
     });
-    if (!made) throw UsageError("the function that connects a c10d group returned none.");
-    return *connected_.emplace_back(std::vector<int>(ranks.begin(), ranks.end()), made).second;
+    return made;
+  }
+
+  /// Runs a collective of all ranks.
+  template <class Call>
+  void collective(Call call) {
+    try {
+      with_c10d_errors(call);
+    } catch (const PeerError& error) {
+      if (!error.ranks().empty()) departure_ = Departure::from(error);
+      throw;
+    }
+    ++completed_;
+  }
+
+  /// Runs `call` as the last part of the last collective, so that a peer which has left after its
+  /// own last part does not fail it.
+  template <class Call>
+  void continue_collective(Call call) {
+    --completed_;
+    collective(call);
   }
 
   /// Starts work with `start()`, and waits for it.
   template <class Start>
   void run(Watch& watch, Start start) {
-    c10::intrusive_ptr<c10::ivalue::Future> result;
-    translated([&] { result = start()->getFuture(); });
+    require_idle();
+    const auto result = start()->getFuture();
     // `Work::wait` with a timeout throws each time that passes, and may close the connections.
     const auto done = std::make_shared<std::promise<void>>();
-    const std::future<void> completion = done->get_future();
+    const std::shared_future<void> completion = done->get_future();
     result->addCallback([done](c10::ivalue::Future& /*result*/) { done->set_value(); });
-    await(watch,
-          [&](Seconds limit) { return completion.wait_for(limit) == std::future_status::ready; });
-    if (result->hasError()) disconnected(result->tryRetrieveErrorMessage());
+    await(watch, [completion](Seconds limit) {
+      return completion.wait_for(limit) == std::future_status::ready;
+    });
+    if (result->hasError()) explain(result->tryRetrieveErrorMessage());
   }
 
   /// ORs `words` over all ranks, in ceil(log2 N) rounds.
   void disseminate(std::span<std::uint64_t> words, Watch& watch) {
-    if (pending_) throw AbortedError("this rank gave up");
-    c10d::Backend& all = group(everyone_, watch);
-    if (!dissemination_) dissemination_ = std::make_unique<Dissemination>();
-    translated([&] { dissemination_->start(all, words); });
-    await(watch, [&](Seconds limit) { return dissemination_->wait_for(limit); });
-    if (const auto& failure = dissemination_->failure()) disconnected(*failure);
-    std::ranges::copy(dissemination_->result(), words.begin());
+    require_idle();
+    Dissemination& exchange = gloo_->dissemination;
+    exchange.start(group(everyone_, watch), words, *gloo_->worker);
+    await_worker(watch);
+    if (const auto& failure = exchange.failure()) explain(*failure);
+    std::ranges::copy(exchange.result(), words.begin());
   }
 
-  /// Throws if a peer has left a notice. Short waits, which are nearly all, do not ask the store.
-  void check_notice() {
-    if (Clock::now() - polled_ < Seconds(0.2)) return;
-    polled_ = Clock::now();
-    if (const auto notice = rendezvous_.read(Seconds(0.02))) throw_for(*notice);
+  /// Throws if a peer has timed out, or has left without doing its part of this collective.
+  void check_notices() {
+    if (rendezvous_) rendezvous_->check();
+    if (notices_) notices_->check(completed_);
   }
 
   void abort(std::string_view reason) noexcept {
-    rendezvous_.post(Rendezvous::Notice::left, reason);
+    departure_ ? leave(departure_->rank, departure_->reason) : leave(rank_, reason);
+  }
+
+  /// Tells the peers that `at_fault` is gone.
+  void leave(int at_fault, std::string_view reason) noexcept try {
+    if (rendezvous_) rendezvous_->leave(reason);
+    if (notices_) notices_->leave(at_fault, reason, completed_);
+  } catch (...) {
+    // The peers learn of it when the connections close.
   }
 
   std::vector<int> roll_call() {
-    rendezvous_.post(Rendezvous::Notice::timed_out);
-    return rendezvous_.roll_call(size());
+    if (rendezvous_) return rendezvous_->roll_call(size());
+    return notices_ ? notices_->roll_call(completed_) : std::vector<int>();
   }
 
  private:
+  /// What work that was given up may still use.
+  struct Gloo {
+    std::vector<std::pair<std::vector<int>, Group>> groups;
+    Dissemination dissemination;
+    std::optional<Worker> worker;  ///< For Gloo's calls that cannot be polled.
+  };
+
   [[nodiscard]] int size() const noexcept { return static_cast<int>(everyone_.size()); }
 
-  template <class Call>
-  static void translated(Call call) {
+  c10d::Backend& connect(std::span<const int> ranks, const c10::intrusive_ptr<ConnectStore>& keys,
+                         Watch& watch) {
+    struct Connected {
+      Group group;
+      std::unique_ptr<GlooNotices> notices;
+    };
+    const auto made = std::make_shared<Connected>();
+    const auto members = static_cast<int>(ranks.size());
+    // The margin lets the deadline end a wait before the group's own timeout does.
+    const Seconds timeout = std::min(watch.options().deadline, Seconds(2e6)) + Seconds(10);
+    const auto job = [=, connect = connect_, first = !notices_,
+                      rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin())] {
+      made->group = connect(keys, rank, members,
+                            std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
+      if (!made->group) throw UsageError("the function that connects a c10d group returned none.");
+      if (first) made->notices = std::make_unique<GlooNotices>(*made->group);
+    };
     try {
-      call();
-    } catch (const Error&) {
+      require_descriptors(members);
+      if (!gloo_->worker) gloo_->worker.emplace();
+      with_c10d_errors([&] { on_worker(watch, job); },
+                       ". Check that all ranks reach each other over the interface of the group's "
+                       "Gloo device, which GLOO_SOCKET_IFNAME chooses.");
+    } catch (...) {
+      keys->cancel();
+      // A peer that failed just after it had connected may be the cause.
+      if (!ends_within_ && made->group) await_notice(Seconds(1));
       throw;
-    } catch (const c10::Error& error) {
-      throw BackendError(cat("c10d failed: ", error.what_without_backtrace()));
-    } catch (const std::exception& error) {
-      throw BackendError(cat("c10d failed: ", error.what()));
     }
+    if (made->notices) notices_ = std::move(made->notices);
+    return *gloo_->groups
+                .emplace_back(std::vector<int>(ranks.begin(), ranks.end()), std::move(made->group))
+                .second;
   }
 
-  template <class EndsWithin>
-  void await(Watch& watch, EndsWithin ends_within) {
-    pending_ = true;
-    polled_ = Clock::now();
-    while (!ends_within(Seconds(0.02))) poll(watch);
-    pending_ = false;
+  /// Exchanges a message with each member, which shows that all are connected.
+  std::vector<ProcessId> greet(c10d::Backend& group, Watch& watch) {
+    const int members = group.getSize();
+    at::Tensor out = at::empty({members, static_cast<std::int64_t>(sizeof(ProcessId))}, at::kByte);
+    at::Tensor in = at::empty(out.sizes(), at::kByte);
+    std::fill_n(static_cast<ProcessId*>(out.data_ptr()), members, ProcessId::of_this_process());
+    std::vector<std::int64_t> sent;
+    std::vector<std::int64_t> received;
+    run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
+    const auto* ids = static_cast<const ProcessId*>(in.data_ptr());
+    return {ids, ids + members};
+  }
+
+  /// `job` must own what it refers to. What it throws is thrown here.
+  void on_worker(Watch& watch, std::function<void()> job) {
+    require_idle();
+    const auto failure = std::make_shared<std::exception_ptr>();
+    gloo_->worker->start([failure, job = std::move(job)] {
+      try {
+        job();
+      } catch (const std::exception&) {
+        *failure = std::current_exception();
+      }
+    });
+    await_worker(watch);
+    if (*failure) std::rethrow_exception(*failure);
+  }
+
+  void await_worker(Watch& watch) {
+    await(watch, [this](Seconds limit) { return gloo_->worker->wait_for(limit); });
+  }
+
+  void await(Watch& watch, std::function<bool(Seconds)> ends_within) {
+    ends_within_ = std::move(ends_within);
+    for (const auto start = Clock::now(); !ends_within_(Seconds(0.02));) {
+      poll(watch);
+      processes_.check(start, [&](int rank) { return notices_->heard_from(rank); });
+    }
+    ends_within_ = nullptr;
   }
 
   void poll(Watch& watch) {
     watch.check();
-    check_notice();
+    check_notices();
   }
 
-  [[noreturn]] void disconnected(const std::string& cause) {
-    rendezvous_.post(Rendezvous::Notice::disconnected, cause);
-    (void)rendezvous_.read(Seconds(0.25));  // it may have been asked before the notice was left
-    throw_for(rendezvous_.read(Seconds(0.25))
-                  .value_or(Rendezvous::Notice{Rendezvous::Notice::disconnected, rank_, cause}));
+  void await_notice(Seconds limit) {
+    for (const auto start = Clock::now(); check_notices(), Clock::now() - start < limit;)
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 
-  [[noreturn]] void throw_for(const Rendezvous::Notice& notice) {
-    if (notice.kind == Rendezvous::Notice::timed_out) {
-      throw TimeoutError("the deadline passed on a peer");
+  void require_idle() const {
+    if (ends_within_) throw AbortedError("this rank gave up");
+  }
+
+  /// Throws for work that Gloo has failed, which it does when a connection closes.
+  [[noreturn]] void explain(const std::string& cause) {
+    await_notice(Seconds(rendezvous_ ? 1 : 0));
+    for (int attempt = 0; attempt < 10; ++attempt) {
+      if (const auto peer = notices_->vanished()) {
+        throw Departure(*peer, cat("it went away without a word (Connection closed by peer). Look "
+                                   "at that side's log. Rank ",
+                                   rank_, " saw: ", cause))
+            .error();
+      }
+      await_notice(Seconds(0.05));
     }
-    if (notice.kind == Rendezvous::Notice::left) {
-      throw PeerError(cat("rank ", notice.rank, " left: ", notice.reason),
-                      {.ranks = {notice.rank}});
-    }
-    const std::vector<int> gone = rendezvous_.roll_call(size());
-    throw PeerError(cat(gone.empty() ? "a rank" : rank_list(gone),
-                        " went away without a word. Look at that side's log. Rank ", notice.rank,
-                        " saw: ", notice.reason),
-                    {.ranks = gone});
+    notices_->check(~std::uint64_t{0});
+    throw_c10d_error(cause);
   }
 
-  Rendezvous rendezvous_;
+  Rendezvous::Store store_;
   Connect connect_;
   int rank_;
   std::vector<int> everyone_;
-  std::vector<std::pair<std::vector<int>, Group>> connected_;
-  std::unique_ptr<Dissemination> dissemination_;
-  Clock::time_point polled_ = Clock::now();
-  bool pending_ = false;
+  std::optional<Rendezvous> rendezvous_;  ///< Until `open` has succeeded.
+  std::string prefix_;
+  std::shared_ptr<Gloo> gloo_ = std::make_shared<Gloo>();
+  std::unique_ptr<GlooNotices> notices_;
+  PeerProcesses processes_;
+  std::function<bool(Seconds)> ends_within_;  ///< Waits for the work that is pending, if any is.
+  std::optional<Departure> departure_;        ///< What a collective has failed of.
+  std::uint64_t completed_ = 0;               ///< Collectives, `open` included.
 };
 
 }  // namespace gradsync::detail

@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <future>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,30 +14,25 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/detail/c10d/shortage.hpp"
 #include "gradsync/backend/detail/c10d/store_thread.hpp"
+#include "gradsync/backend/detail/departure.hpp"
 #include "gradsync/core/watch.hpp"
 
 namespace gradsync::detail {
 
-/// A channel's keys in a c10d store: its ranks meet there, and post and read the notice of a
-/// failure.
+/// A channel's keys in a c10d store: its ranks meet there, and tell each other of a failure for as
+/// long as they are not connected.
 class Rendezvous {
  public:
   using Store = c10::intrusive_ptr<c10d::Store>;
 
-  /// Why the channel has failed. The first notice stands.
-  struct Notice {
-    enum Kind : char { left = 'a', timed_out = 't', disconnected = 'd' };
-    Kind kind = left;
-    int rank = 0;
-    std::string reason{};
-  };
-
   Rendezvous(Store store, int rank) : store_(std::move(store)), rank_(rank) {}
 
-  [[nodiscard]] const Store& store() const noexcept { return store_; }
   /// What this channel's keys begin with. Empty before `claim`.
   [[nodiscard]] const std::string& prefix() const noexcept { return prefix_; }
+  /// The one key that `claim` leaves of this rank. It may go once all ranks have returned.
+  [[nodiscard]] std::string own_key() const { return key("came", rank_); }
 
   /// Returns once all `size` ranks have one new prefix. It calls `poll` while it waits.
   ///
@@ -60,7 +54,10 @@ class Rendezvous {
         // The count is read first, since a rank that has seen everyone may be at its next channel.
         const std::int64_t latest = store->add("gradsync/claims", known == 0 ? 1 : 0);
         if (known != 0 && all_came(known)) return std::pair(known, true);
-        if (latest != known) store->set(point(latest, rank), std::string("here"));
+        if (latest != known) {
+          store->set(point(latest, rank), std::string("here"));
+          if (known != 0) delete_if_possible(*store, point(known, rank));
+        }
         return std::pair(latest, false);
       });
       while (!ready(answer, pause)) poll();
@@ -73,82 +70,98 @@ class Rendezvous {
     }
   }
 
-  /// Returns once each of `ranks` has come to `point`. It calls `poll` while it waits.
-  template <class Poll>
-  void meet(const std::string& point, std::span<const int> ranks, Poll poll) {
-    std::vector<std::string> keys;
-    for (const int rank : ranks) keys.push_back(key(point, rank));
-    auto done = calls_.ask([store = store_, mine = key(point, rank_), keys] {
-      store->set(mine, std::string("here"));
-      return store->check(keys);
-    });
-    for (auto interval = Seconds(0.001);; interval = std::min(2 * interval, pause)) {
-      while (!ready(done, pause)) poll();
-      if (done.get()) return;
-      poll();
-      std::this_thread::sleep_for(interval);
-      done = calls_.ask([store = store_, keys] { return store->check(keys); });
-    }
+  void leave(std::string_view reason) { post(left, reason); }
+
+  /// Throws if a rank has left or timed out. It asks the store five times a second at most.
+  void check() {
+    if (prefix_.empty() || Clock::now() - checked_ < Seconds(0.2)) return;
+    checked_ = Clock::now();
+    const std::string notice = read();
+    if (notice.empty()) return;
+    if (notice.front() == timed_out) throw TimeoutError("the deadline passed on a peer");
+    const Departure gone(std::stoi(notice.substr(1)), notice.substr(notice.find(' ') + 1));
+    if (tells_of_shortage(gone.reason)) throw ResourceError(gone.text(), {.ranks = {gone.rank}});
+    throw gone.error();
   }
 
-  /// Leaves a notice. It waits briefly, because the process may be about to end.
-  void post(Notice::Kind kind, std::string_view reason = {}) noexcept {
-    if (prefix_.empty() || std::exchange(posted_, true)) return;
-    try {
-      std::string text = cat(std::string(1, kind), rank_, " ", reason.substr(0, 1024));
-      (void)ready(calls_.ask([store = store_, name = notice_key(), text = std::move(text)] {
-        return store->compareSet(name, std::string(), text);
-      }),
-                  Seconds(0.1));
-    } catch (...) {
-      // Without a store, the peers learn of the failure from their deadline.
-    }
-  }
-
-  /// The notice, if there is one and the store says so within `patience`.
-  std::optional<Notice> read(Seconds patience) {
-    if (prefix_.empty()) return std::nullopt;
-    if (!reading_.valid()) {
-      reading_ = calls_.ask([store = store_, name = notice_key()] {
-        return store->check({name}) ? store->get_to_str(name) : std::string();
-      });
-    }
-    if (!ready(reading_, patience)) return std::nullopt;
-    try {
-      const std::string text = std::exchange(reading_, {}).get();
-      if (text.empty()) return std::nullopt;
-      return Notice{static_cast<Notice::Kind>(text.front()), std::stoi(text.substr(1)),
-                    text.substr(text.find(' ') + 1)};
-    } catch (const std::exception&) {
-      return std::nullopt;  // the store's host is gone, which the connections will show
-    }
-  }
-
-  /// Answers the roll, and returns the ranks that do not within a second. Empty with no store.
+  /// Answers the roll, and returns the ranks that have not once none has answered for 0.9 s. Empty
+  /// if the store does not answer. A rank makes a few calls for each missing rank.
   std::vector<int> roll_call(int size) {
     if (prefix_.empty()) return {};
+    post(timed_out, {});
     std::vector<std::string> keys;
     keys.reserve(static_cast<std::size_t>(size));
     for (int rank = 0; rank < size; ++rank) keys.push_back(key("roll", rank));
-    auto missing = calls_.ask([store = store_, mine = key("roll", rank_), keys] {
+    const std::string counter = prefix_ + "/answers";
+    const auto answered = calls_.ask([store = store_, mine = key("roll", rank_), counter] {
       store->set(mine, std::string("here"));
-      const auto limit = Clock::now() + Seconds(0.9);
-      while (!store->check(keys) && Clock::now() < limit) std::this_thread::sleep_for(pause);
-      std::vector<int> ranks;
-      for (std::size_t r = 0; r < keys.size(); ++r) {
-        if (!store->check({keys[r]})) ranks.push_back(static_cast<int>(r));
+      (void)store->add(counter, 1);
+    });
+    if (!ready(answered, Seconds(1.4))) return {};
+    auto missing = calls_.ask([store = store_, size, counter, keys] {
+      std::int64_t answers = 0;
+      for (auto last = Clock::now(); answers < size && Clock::now() - last < Seconds(0.9);) {
+        std::this_thread::sleep_for(5 * pause);
+        const std::int64_t now = store->add(counter, 0);
+        if (std::exchange(answers, now) != now) last = Clock::now();
       }
+      std::vector<int> ranks;
+      find_missing(*store, keys, 0, ranks);
       return ranks;
     });
     try {
-      return ready(missing, Seconds(1.4)) ? missing.get() : std::vector<int>();
+      return ready(missing, Seconds(1.5) + (size * pause)) ? missing.get() : std::vector<int>();
     } catch (const std::exception&) {
       return {};
     }
   }
 
  private:
+  enum Kind : char { left = 'a', timed_out = 't' };
   static constexpr Seconds pause{0.02};
+
+  /// Leaves a notice, of which the first stands. It waits briefly, because the process may be about
+  /// to end.
+  void post(Kind kind, std::string_view reason) {
+    if (prefix_.empty() || std::exchange(posted_, true)) return;
+    std::string text = cat(std::string(1, kind), rank_, " ", reason.substr(0, 1024));
+    (void)ready(calls_.ask([store = store_, name = notice_key(), text = std::move(text)] {
+      return store->compareSet(name, std::string(), text);
+    }),
+                Seconds(0.25));
+  }
+
+  /// The notice, if there is one and the store says so at once.
+  std::string read() {
+    if (!reading_.valid()) {
+      reading_ = calls_.ask([store = store_, name = notice_key()] {
+        return store->check({name}) ? store->get_to_str(name) : std::string();
+      });
+    }
+    try {
+      return ready(reading_, pause) ? std::exchange(reading_, {}).get() : std::string();
+    } catch (const std::exception&) {
+      return {};  // the store's host is gone, which the next call will show
+    }
+  }
+
+  /// Appends the ranks whose keys are absent, by halving. `keys` begin with that of rank `first`.
+  static void find_missing(c10d::Store& store, std::span<const std::string> keys, int first,
+                           std::vector<int>& ranks) {
+    if (store.check({keys.begin(), keys.end()})) return;
+    if (keys.size() == 1) return ranks.push_back(first);
+    const std::size_t half = keys.size() / 2;
+    find_missing(store, keys.first(half), first, ranks);
+    find_missing(store, keys.subspan(half), first + static_cast<int>(half), ranks);
+  }
+
+  static void delete_if_possible(c10d::Store& store, const std::string& key) {
+    try {
+      (void)store.deleteKey(key);
+    } catch (const std::exception&) {
+      // Not every store can.
+    }
+  }
 
   template <class T>
   static bool ready(const std::future<T>& answer, Seconds patience) {
@@ -167,6 +180,7 @@ class Rendezvous {
   int rank_;
   std::string prefix_;
   std::future<std::string> reading_;
+  Clock::time_point checked_ = Clock::now();
   bool posted_ = false;
 };
 

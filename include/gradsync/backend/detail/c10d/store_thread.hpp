@@ -7,6 +7,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <type_traits>
 #include <utility>
@@ -29,12 +30,18 @@ class StoreThread {
     ended ? thread_.join() : thread_.detach();
   }
 
-  /// `call` must own what it refers to.
+  /// `call` must own what it refers to. If no thread can be had, it runs here, so that the peers
+  /// can be told of that.
   template <class Call>
   std::future<std::invoke_result_t<Call>> ask(Call call) {
-    if (!thread_.joinable()) thread_ = std::thread([queue = queue_] { serve(*queue); });
     auto task = std::make_shared<std::packaged_task<std::invoke_result_t<Call>()>>(std::move(call));
     auto answer = task->get_future();
+    try {
+      if (!thread_.joinable()) thread_ = std::thread([queue = queue_] { serve(*queue); });
+    } catch (const std::system_error&) {
+      (*task)();
+      return answer;
+    }
     const std::scoped_lock lock(queue_->mutex);
     queue_->calls.emplace_back([task = std::move(task)] { (*task)(); });
     queue_->filled.notify_one();
