@@ -170,6 +170,8 @@ STARTS_ITS_OWN_RANKS = """
 import multiprocessing, os, subprocess, sys
 
 def train(rank):
+    if rank:
+        from gradsync import PeerError  # so that gradsync is what imports torch
     import torch
     from torch.nn.parallel import DistributedDataParallel
     torch.distributed.init_process_group("gloo", "file://" + os.path.abspath("store"),

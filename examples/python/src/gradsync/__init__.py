@@ -1,16 +1,21 @@
 """Gradient synchronisation for data-parallel training. PyTorch's part is `gradsync.torch`."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from gradsync._patch import patch
-from gradsync.errors import (
-    AbortedError,
-    BackendError,
-    DeadlineError,
-    Error,
-    MismatchError,
-    PeerError,
-    ResourceError,
-    UsageError,
-)
+
+if TYPE_CHECKING:
+    from gradsync.errors import (
+        AbortedError,
+        BackendError,
+        DeadlineError,
+        Error,
+        MismatchError,
+        PeerError,
+        ResourceError,
+        UsageError,
+    )
 
 __all__ = [
     "AbortedError",
@@ -23,3 +28,11 @@ __all__ = [
     "UsageError",
     "patch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The errors derive from PyTorch's, and importing this package must not import torch.
+    if name not in [*__all__, "errors"]:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    errors = importlib.import_module("gradsync.errors")
+    return errors if name == "errors" else getattr(errors, name)

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any
 
-from gradsync import UsageError, patch
+from gradsync import patch
 
 USAGE = """\
 usage: python -m gradsync [--OPTION=VALUE ...] (SCRIPT | -m MODULE) [ARGUMENT ...]
@@ -19,14 +19,14 @@ Each option goes to every wrapper: --deadline=60 --check-replicas=False --wire-d
 def _parse_option(argument: str) -> tuple[str, Any]:
     name, equals, text = argument.removeprefix("--").partition("=")
     if not equals:
-        raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
+        raise ValueError(f"{argument} needs a value, as in {argument}=VALUE.")
     name = name.replace("-", "_")
     if name == "wire_dtype" and text != "None":
         return name, text
     try:
         return name, ast.literal_eval(text)
     except (SyntaxError, ValueError):
-        raise UsageError(f"the value in {argument} is no Python literal, such as False.") from None
+        raise ValueError(f"the value in {argument} is no Python literal, such as False.") from None
 
 
 def _interpreter_flags() -> list[str]:
@@ -47,9 +47,9 @@ def _main(arguments: list[str]) -> None:
     while arguments and arguments[0].startswith("--"):
         options.append(_parse_option(arguments.pop(0)))
     if not arguments or (arguments[0].startswith("-") and arguments[0] != "-m"):
-        raise UsageError("name a script, or a module after -m.")
+        raise ValueError("name a script, or a module after -m.")
     if sys.flags.ignore_environment or sys.flags.no_site:
-        raise UsageError("Python's flags -E, -I and -S would leave the script on PyTorch's DDP.")
+        raise ValueError("Python's flags -E, -I and -S would leave the script on PyTorch's DDP.")
     patch(**dict(options))
     # A new interpreter inherits the patch, and runs the script as if nothing had come before.
     os.execv(sys.executable, [sys.executable, *_interpreter_flags(), *arguments])
@@ -58,6 +58,6 @@ def _main(arguments: list[str]) -> None:
 if __name__ == "__main__":
     try:
         _main(sys.argv[1:])
-    except UsageError as error:
+    except ValueError as error:  # gradsync's own UsageError is one too
         print(f"gradsync: {error}\n\n{USAGE}", file=sys.stderr)
         sys.exit(2)

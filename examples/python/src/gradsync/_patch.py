@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from gradsync.errors import UsageError
+import gradsync
 
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_startup")
 _VARIABLE = "GRADSYNC_PATCH"  # the options, pickled, in hexadecimal
@@ -28,7 +28,7 @@ def patch(**options: Any) -> None:
     """
     global _options
     if options.get("main_grad"):
-        raise UsageError(
+        raise gradsync.UsageError(
             "main_grad=True leaves .grad empty, so code that was written for DDP would update "
             "nothing. Make gradsync's wrapper yourself."
         )
@@ -52,7 +52,7 @@ def patched_options() -> dict[str, Any]:
         return _options
     options = pickle.loads(bytes.fromhex(_inherited)) if _inherited else {}
     if isinstance(options, str):
-        raise UsageError(
+        raise gradsync.UsageError(
             f"the option {options!r} of gradsync.patch() cannot be passed to a child process. "
             "Call patch() in this process too."
         )
@@ -99,21 +99,28 @@ def _refuse_ddp(cause: ImportError) -> None:
     """A child with another Python or PyTorch may do anything but fall back to PyTorch's DDP."""
 
     def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
-        raise UsageError(f"DDP is patched, but gradsync cannot be loaded: {cause}") from cause
+        raise gradsync.UsageError(
+            f"DDP is patched, but gradsync cannot be loaded: {cause}"
+        ) from cause
 
     sys.modules["torch"].nn.parallel.DistributedDataParallel.__init__ = refuse
 
 
 class _TorchWatcher:
-    """A finder for `sys.meta_path` that calls `_replace` when `import torch` has succeeded."""
+    """A finder for `sys.meta_path` that calls `_replace` when `import torch` has succeeded.
+
+    If a part of gradsync is what imports torch, it waits until that part is whole too.
+    """
 
     def __init__(self) -> None:
         self._searching = False
+        self._imports_running = 0
+        self._done = False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if self._done or self._searching or not (name == "torch" or name.startswith("gradsync.")):
             return None
         self._searching = True
         try:
@@ -127,8 +134,14 @@ class _TorchWatcher:
 
         def run_and_replace(module: ModuleType) -> None:
             loader.exec_module = run
-            run(module)
-            _replace()
+            self._imports_running += 1
+            try:
+                run(module)
+            finally:
+                self._imports_running -= 1
+            if self._imports_running == 0 and "torch" in sys.modules and not self._done:
+                self._done = True
+                _replace()
 
         loader.exec_module = run_and_replace
         return spec

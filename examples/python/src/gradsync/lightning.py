@@ -1,6 +1,6 @@
 """gradsync under Lightning's `Trainer` and Fabric. See also `gradsync.pytorch_lightning`."""
 
-from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
+from lightning.fabric.strategies.ddp import DDPStrategy as FabricDDPStrategy
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 

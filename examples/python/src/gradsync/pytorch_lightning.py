@@ -1,6 +1,6 @@
 """`gradsync.lightning` for the packages `pytorch_lightning` and `lightning_fabric`."""
 
-from lightning_fabric.strategies import DDPStrategy as FabricDDPStrategy
+from lightning_fabric.strategies.ddp import DDPStrategy as FabricDDPStrategy
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 
