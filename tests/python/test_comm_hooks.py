@@ -1,6 +1,7 @@
 """PyTorch's communication hooks."""
 
 import contextlib
+import functools
 import operator
 from unittest import mock
 
@@ -133,6 +134,20 @@ def test_a_hook_gets_the_sparse_gradients_last_also_from_ranks_without_data(r):
     rounds = len(calls) // 3
     assert calls[:rounds] * 3 == calls
     assert_one_round(calls[:rounds])
+
+
+@on_ranks(2)
+def test_a_hook_takes_mixed_dtypes_and_weights(r):
+    def forward(m, x):
+        return (m.phase * m.narrow(x.bfloat16())).abs() * m.gain
+
+    phase, gain = nn.Parameter(torch.randn(D, dtype=torch.cfloat)), nn.Parameter(torch.ones(1))
+    net = Net(forward, phase=phase, gain=gain, narrow=linear().bfloat16())
+    model, twin = r.pair(net, weighted=True)
+    model.register_comm_hook(None, functools.partial(default_hooks.allreduce_hook))
+    for step, weight in enumerate([r.rank + 1, r.rank + 2, r.rank]):
+        model.set_weight(weight)
+        r.step(model, twin, step, tol=2e-2, weight=weight)
 
 
 @on_ranks(2)

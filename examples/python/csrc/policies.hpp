@@ -15,6 +15,8 @@ namespace gradsync::python {
 /// Buckets of whole tensors, with a cap for each. The last cap stands for the rest.
 struct WholeTensors {
   std::vector<std::size_t> caps;
+  /// By id, if given: the complex parameters, which then share no bucket with real ones.
+  std::vector<bool> is_complex{};
 
   [[nodiscard]] static bool follows_arrivals() noexcept { return true; }
 
@@ -34,10 +36,12 @@ struct WholeTensors {
     for (const Bucket& bucket : plan) {
       for (const Piece& piece : bucket) planned[piece.id] = true;
     }
-    std::array<Open, 4> by_dtype;
+    std::array<Open, 4> real;  // by dtype
+    std::array<Open, 4> complex;
     for (const ParamId id : input.order) {
       if (planned[id]) continue;
       const Parameter& parameter = input.parameters[id];
+      auto& by_dtype = !is_complex.empty() && is_complex[id] ? complex : real;
       Open& open = by_dtype.at(static_cast<std::size_t>(parameter.dtype));
       if (open.room == 0) {
         open = {plan.size(), caps[std::min(plan.size(), caps.size() - 1)]};

@@ -52,7 +52,10 @@ inline backend::Any host_backend(const py::object& group,
 inline void use_hook(Settings& settings, const py::object& setup, const Gpu& gpu,
                      const std::shared_ptr<Interpreter>& python) {
   const py::object runner = setup.attr("hook");
-  const WholeTensors tensors{runner.attr("caps").cast<std::vector<std::size_t>>()};
+  WholeTensors tensors{runner.attr("caps").cast<std::vector<std::size_t>>()};
+  for (const at::Tensor& parameter : runner.attr("parameters").cast<std::vector<at::Tensor>>()) {
+    tensors.is_complex.push_back(parameter.is_complex());
+  }
   if (runner.attr("is_linear").cast<bool>()) {
     settings.bucketing = tensors;
   } else {
