@@ -17,6 +17,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
     powerSGD_hook,
     quantization_hooks,
 )
+from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel as Stock
 
@@ -123,6 +124,33 @@ def test_optimizers_inside_hooks_train_as_under_ddp(r):
             train(r, one, steps=6)
         assert_same_parameters(model, reference, name)
         assert not torch.equal(net[0].weight, before[0].weight)
+
+
+@on_ranks(2)
+def test_zero_under_join_updates_a_joined_ranks_shard_with_the_mean(r):
+    """Under DDP that shard is updated with the rank's last gradients, so a twin is the judge."""
+
+    def counted(lasts, bucket):
+        lasts.append(bucket.is_last())
+        return default_hooks.allreduce_hook(None, bucket)
+
+    (model, twin), lasts = r.pair(mlp()), []
+    model.register_comm_hook(lasts, counted)
+    zero = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.SGD, parameters_as_bucket_view=True, lr=0.1
+    )
+    with Join([model, zero]):
+        train(r, model, zero, steps=3 + 2 * r.rank)
+    for step in range(5):
+        twin.zero_grad()
+        (loss(twin(r.batch(step))) * (step < 3 + 2 * r.rank)).backward()
+        for q, mean in zip(
+            twin.parameters(), r.means([q.grad for q in twin.parameters()]), strict=True
+        ):
+            q.grad.copy_(mean)
+        sgd(twin).step()
+    assert_same_parameters(model, twin, "ZeRO")
+    assert sum(lasts) == 5
 
 
 @on_ranks(2)

@@ -40,6 +40,7 @@ class DdpSurface(TorchDDP):
     _require_manual_backward_finalization = False
     is_multi_device_module = False
     mixed_precision = None
+    _update_process_group = _compat.refusal("_update_process_group", "Wrap the module again.")
 
     @property
     def _live(self) -> Engine:
@@ -69,11 +70,11 @@ class DdpSurface(TorchDDP):
         self.static_graph = True
 
     @property
-    def _module_parameters(self) -> list[torch.nn.Parameter]:
+    def _module_parameters(self) -> list[torch.nn.Parameter]:  # type: ignore[override]
         return list(self._live.parameters)
 
     @property
-    def _authoritative_rank(self) -> int:  # type: ignore[override]
+    def _authoritative_rank(self) -> int:
         """The rank whose model every rank has after a join."""
         return self._live.handle.last_rank_with_data()
 
