@@ -5,10 +5,10 @@
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <atomic>
 #include <barrier>
+#include <bit>
 #include <cstdlib>
 #include <latch>
 #include <optional>
@@ -181,19 +181,24 @@ DOCTEST_TEST_CASE("every rank's roll call names the one that is missing from a c
 
 DOCTEST_TEST_CASE("every rank's roll call names the one that is missing from the set-up") {
   const int size = many_ranks();
-  const auto server = c10::make_intrusive<c10d::TCPStore>(
-      "127.0.0.1", c10d::TCPStoreOptions{.port = 0, .isServer = true, .waitWorkers = false});
+  struct CountingStore : c10d::HashStore {
+    bool check(const std::vector<std::string>& keys) override {
+      if (keys.front().find("/roll/") != std::string::npos) ++checks;
+      return HashStore::check(keys);
+    }
+    std::atomic<int> checks = 0;
+  };
+  const auto store = c10::make_intrusive<CountingStore>();
   std::barrier together(size - 1);
   gradsync::run_threads(size, [&](const Threads& end) {
     if (end.rank() == size / 2) return;
-    const auto store = c10::make_intrusive<c10d::TCPStore>(
-        "127.0.0.1", c10d::TCPStoreOptions{.port = server->getPort(), .waitWorkers = false});
     C10d gloo(store, end.rank(), size, [](auto&&...) { return nullptr; });
     together.arrive_and_wait();
     Watch watch({.deadline = Seconds(1 + (0.02 * size)), .log = [](std::string_view) {}});
     DOCTEST_CHECK_THROWS_AS(gloo.open(watch), gradsync::TimeoutError);
     DOCTEST_CHECK(gloo.roll_call() == std::vector{size / 2});
   });
+  DOCTEST_CHECK(store->checks <= size * (1 + (2 * std::bit_width(static_cast<unsigned>(size)))));
 }
 
 DOCTEST_TEST_CASE("the c10d backend counts its padded slices and the tree of its broadcast") {

@@ -1,7 +1,11 @@
 // Failures that the simulator injects. A hang would end the program, so returning is the test of
 // that; a deadline is short only where it is meant to pass.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <barrier>
+#include <csignal>
 #include <latch>
 
 #include "gradsync/step_graph.cuh"
@@ -127,6 +131,40 @@ TEST_CASE("a rank that never arrives is a timeout, wherever the others are waiti
     check_throws<TimeoutError>("set-up", [&] { reducer_on(backend::Nccl(alone), impatient()); });
   };
   once([&] { side_by_side({in_finish, in_own_wait, in_replay, at_set_up}); });
+}
+
+TEST_CASE("queued work that outlasts a rank's process fails in that rank's name") {
+  once([] {
+    const pid_t child = fork();
+    if (child == 0) _exit(static_cast<int>(sleep(60)));
+    const std::uint64_t started = detail::ProcessStatus::of(child).value().started;
+    std::barrier together(2);
+    run_threads(2, [&](backend::Threads host) {
+      ok(cudaSetDevice(host.rank()));
+      // Ranks are threads here, so rank 1 gives the child's identity as its own.
+      const auto combine = [&](std::span<std::uint64_t> words, Watch& watch) {
+        if (host.rank() == 1 && words.size() == 6) {
+          words[4] = static_cast<std::uint64_t>(child);
+          words[5] = started;
+        }
+        host.combine_bits(words, watch);
+      };
+      backend::Nccl nccl(NcclBootstrap{host.rank(), 2, {}, combine});
+      Watch watch({.deadline = Seconds(30)});
+      nccl.open(watch);
+      const Tensor data(Values{1}, DType::f32);
+      together.arrive_and_wait();
+      if (host.rank() == 0) {
+        nccl.all_reduce({&data.view, 1}, 1, watch);
+        kill(child, SIGKILL);
+        ok(cudaDeviceSynchronize());
+        check_throws<PeerError>("rank 1 left: its process has ended", [&] { nccl.check(watch); });
+      }
+      together.arrive_and_wait();
+    });
+    kill(child, SIGKILL);
+    waitpid(child, nullptr, 0);
+  });
 }
 
 TEST_CASE("an asynchronous NCCL error reaches every rank, and a new reducer then works") {

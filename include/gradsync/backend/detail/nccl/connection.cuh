@@ -13,6 +13,7 @@
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/backend/detail/nccl/bit_staging.hpp"
+#include "gradsync/backend/detail/nccl/late_releases.hpp"
 #include "gradsync/backend/detail/nccl/monitor.hpp"
 #include "gradsync/backend/nccl/bootstrap.hpp"
 #include "gradsync/device/cuda/device.cuh"
@@ -51,9 +52,12 @@ class Connection {
     const OnDevice on(device_.index());
     const bool healthy = monitor_ && !monitor_->failed();
     monitor_.reset();
+    peers_.host.reset();  // which tells the peers that wait for this rank
     if (healthy) communicator_->close();
     communicator_->abort();
-    communicator_->await_release(patience_);
+    // NCCL frees it only when the host's other ranks free theirs, which may be much later.
+    communicator_->await_release(std::min(patience_, time_to_unblock));
+    if (!communicator_->released()) LateReleases::add(communicator_, patience_);
   }
 
   [[nodiscard]] int rank() const noexcept { return peers_.bootstrap.rank; }
@@ -74,6 +78,8 @@ class Connection {
     communicator_->create(id, rank(), size(), watch);
     peers_.bootstrap.share_id = nullptr;
     monitor_.emplace(*communicator_, device_.capture_.signals(), device_.index(), watch.options());
+    monitor_->watch_processes(
+        PeerProcesses::gather(rank(), size(), [&](auto words) { combine_bits(words, watch); }));
     warm_up(watch);
   }
 
@@ -152,7 +158,10 @@ class Connection {
 
   void abort(std::string_view reason) noexcept {
     // The notice goes first, so that peers hear the cause before NCCL reports a broken connection.
-    if (peers_.host) peers_.host->abort(reason);
+    if (peers_.host) {
+      const std::optional<Departure> gone = monitor_ ? monitor_->departure() : std::nullopt;
+      gone ? pass_on(*peers_.host, *gone) : peers_.host->abort(reason);
+    }
     abort_communicator();
   }
 
@@ -181,17 +190,30 @@ class Connection {
     }
   }
 
+  /// Ends a wait on the host that outlasts a rank's process.
+  ExtraCheck watching_processes(Watch& watch) {
+    return {watch, [this, start = Clock::now()] {
+              if (monitor_ && Clock::now() - start > Seconds(0.1)) monitor_->check_processes(start);
+            }};
+  }
+
   void combine_on_host(std::span<std::uint64_t> words, Watch& watch) {
     if (peers_.host) {
       peers_.host->combine_bits(words, watch);
     } else {
+      const ExtraCheck processes = watching_processes(watch);
       peers_.bootstrap.combine_bits(words, watch);
     }
   }
 
   void launch(const char* name, Stream stream, Watch& watch, std::span<const NcclCall> calls) {
     try {
+      const ExtraCheck processes = watching_processes(watch);
       communicator_->group(name, calls, stream, watch);
+    } catch (const BackendError&) {
+      monitor_->throw_if_failed(watch);
+      monitor_->blame_ended_process();
+      throw;
     } catch (const Error&) {
       monitor_->throw_if_failed(watch);  // the cause, if the monitor took the communicator away
       throw;

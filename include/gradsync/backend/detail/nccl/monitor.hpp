@@ -7,17 +7,21 @@
 #include <cstddef>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
 
+#include "gradsync/backend/detail/local/peer_processes.hpp"
 #include "gradsync/backend/detail/nccl/communicator.hpp"
+#include "gradsync/core/start_thread.hpp"
 #include "gradsync/device/cuda/replay_signals.hpp"
 
 namespace gradsync::detail::gpu {
 
 /// Gives queued collectives a deadline. NCCL has none, and the caller may be deep in a wait of its
-/// own, so a thread watches the stream and aborts the communicator, which ends that wait.
+/// own, so a thread watches the stream and aborts the communicator, which ends that wait. It does
+/// the same when the work outlasts the process of a rank on this host.
 class Monitor {
  public:
   Monitor(Communicator& communicator, ReplaySignals& replays, int device, WaitOptions options)
@@ -26,7 +30,7 @@ class Monitor {
         device_(device),
         options_(std::move(options)) {
     for (Mark& mark : marks_) mark.done = make_event();
-    thread_ = std::thread([this] { run(); });
+    thread_ = start_thread([this] { run(); });
   }
 
   Monitor(const Monitor&) = delete;
@@ -40,6 +44,23 @@ class Monitor {
     }
     wake_.notify_one();
     thread_.join();
+  }
+
+  void watch_processes(PeerProcesses processes) {
+    const std::scoped_lock lock(mutex_);
+    processes_ = std::move(processes);
+  }
+
+  /// For a wait on the host that began at `start`. Throws if it outlasts a rank's process.
+  void check_processes(Clock::time_point start) {
+    const std::scoped_lock lock(mutex_);
+    processes_.check(start);
+  }
+
+  /// For an error of NCCL's, which names no rank. Throws `PeerError` if a rank's process has ended.
+  void blame_ended_process() {
+    const std::scoped_lock lock(mutex_);
+    processes_.throw_if_any_ended();
   }
 
   /// Starts the deadline of all that is on `stream`, which runs after all that was tracked before.
@@ -74,6 +95,12 @@ class Monitor {
     throw AbortedError("this rank gave up");
   }
 
+  /// The rank whose end has failed the queued work, if that is what happened.
+  [[nodiscard]] std::optional<Departure> departure() {
+    const std::scoped_lock lock(mutex_);
+    return departure_;
+  }
+
   [[nodiscard]] bool failed() const noexcept { return failed_; }
 
   /// Has the communicator aborted, without waiting for that.
@@ -98,11 +125,17 @@ class Monitor {
     warned_ = false;
   }
 
+  void check_communicator() {
+    const ncclResult_t state = communicator_.state();
+    if (is_error(state)) processes_.throw_if_any_ended();
+    check(state, "a queued NCCL collective");
+  }
+
   // A kernel that met an error ends like one that succeeded, so the state is read after the event.
   void retire_finished() {
     std::size_t finished = 0;
     while (finished < open_ && has_happened(mark(finished).done.get())) ++finished;
-    check(communicator_.state(), "a queued NCCL collective");
+    check_communicator();
     if (finished == 0) return;
     oldest_ = (oldest_ + finished) % marks_.size();
     open_ -= finished;
@@ -118,6 +151,10 @@ class Monitor {
       try {
         if (!failed_) inspect_replays(lock);
         if (!failed_ && open_ > 0) inspect(lock);
+      } catch (const PeerError& error) {
+        departure_ = Departure::from(error);
+        failure_ = std::current_exception();
+        failed_ = true;
       } catch (...) {
         failure_ = std::current_exception();
         failed_ = true;
@@ -137,7 +174,8 @@ class Monitor {
     if (!running || advanced) replay_since_ = Clock::now();
     if (!running && !advanced) return;
     try {
-      check(communicator_.state(), "a queued NCCL collective");
+      check_communicator();
+      processes_.check(replay_since_);
       if (Clock::now() - replay_since_ > options_.deadline) {
         throw TimeoutError("the deadline passed");
       }
@@ -152,6 +190,7 @@ class Monitor {
   void inspect(std::unique_lock<std::mutex>& lock) {
     retire_finished();
     if (open_ == 0) return;
+    processes_.check(since_);
     const Seconds waited = Clock::now() - since_;
     if (waited > options_.deadline) throw TimeoutError("the deadline passed");
     if (warned_ || waited < options_.stall_warning) return;
@@ -180,6 +219,7 @@ class Monitor {
 
   std::mutex mutex_;
   std::condition_variable wake_;
+  PeerProcesses processes_;
   std::array<Mark, 128> marks_;
   std::size_t oldest_ = 0;
   std::size_t open_ = 0;
@@ -190,6 +230,7 @@ class Monitor {
   bool closing_ = false;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
+  std::optional<Departure> departure_;
   std::thread thread_;
 };
 
