@@ -204,7 +204,8 @@ class SharedMemory {
     if (std::exchange(warned_, true) || rank_ != 0) return;
     watch.warn(refusal +
                ", so all ranks use the inner backend, which is slower. To share memory, "
-               "the ranks of a host need one user and one process-id namespace.");
+               "the ranks of a host need one user, one process-id namespace, and memory and "
+               "descriptors to spare.");
   }
 
   /// Runs one collective of all ranks. Its waits, those of the inner backend too, end if a rank of

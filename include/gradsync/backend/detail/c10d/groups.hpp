@@ -159,7 +159,7 @@ class C10dGroups {
 
   /// Tells the peers that `at_fault` is gone.
   void leave(int at_fault, std::string_view reason) noexcept try {
-    if (rendezvous_) rendezvous_->leave(reason);
+    if (rendezvous_) rendezvous_->leave(at_fault, reason);
     if (notices_) notices_->leave(at_fault, reason, completed_);
   } catch (...) {
     // The peers learn of it when the connections close.

@@ -70,7 +70,8 @@ class Rendezvous {
     }
   }
 
-  void leave(std::string_view reason) { post(left, reason); }
+  /// Tells the peers that `at_fault` is gone.
+  void leave(int at_fault, std::string_view reason) { post(left, at_fault, reason); }
 
   /// Throws if a rank has left or timed out. It asks the store five times a second at most.
   void check() {
@@ -88,7 +89,7 @@ class Rendezvous {
   /// if the store does not answer. A rank makes a few calls for each missing rank.
   std::vector<int> roll_call(int size) {
     if (prefix_.empty()) return {};
-    post(timed_out, {});
+    post(timed_out, rank_, {});
     std::vector<std::string> keys;
     keys.reserve(static_cast<std::size_t>(size));
     for (int rank = 0; rank < size; ++rank) keys.push_back(key("roll", rank));
@@ -122,9 +123,9 @@ class Rendezvous {
 
   /// Leaves a notice, of which the first stands. It waits briefly, because the process may be about
   /// to end.
-  void post(Kind kind, std::string_view reason) {
+  void post(Kind kind, int rank, std::string_view reason) {
     if (prefix_.empty() || std::exchange(posted_, true)) return;
-    std::string text = cat(std::string(1, kind), rank_, " ", reason.substr(0, 1024));
+    std::string text = cat(std::string(1, kind), rank, " ", reason.substr(0, 1024));
     (void)ready(calls_.ask([store = store_, name = notice_key(), text = std::move(text)] {
       return store->compareSet(name, std::string(), text);
     }),
