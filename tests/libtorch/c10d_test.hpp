@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "gradsync/backend/c10d.hpp"
+#include "gradsync/backend/detail/c10d/watched.hpp"
 #include "gradsync/backend/threads.hpp"
 
 #define DOCTEST_CONFIG_NO_SHORT_MACRO_NAMES  // c10 has a CHECK of its own
@@ -155,6 +156,27 @@ DOCTEST_TEST_CASE("a rank that leaves after its part of a collective fails only 
     std::uint64_t word = 1;
     DOCTEST_CHECK_THROWS_WITH_AS(gloo->combine_bits({&word, 1}, watch),
                                  doctest::Contains("rank 1 left"), gradsync::PeerError);
+  });
+}
+
+DOCTEST_TEST_CASE("the caller's group tells of a rank that is gone before the set-up") {
+  using Gloo = c10d::ProcessGroupGloo;
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  gradsync::run_threads(3, [&](const Threads& end) {
+    auto options = Gloo::Options::create();
+    options->devices = {Gloo::createDeviceForInterface("lo")};
+    const auto group = c10::make_intrusive<Gloo>(store, end.rank(), 3, options);
+    Watch watch({.deadline = Seconds(30)});
+    // A rank that is only late is waited for, and the group stays usable.
+    if (end.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+    gradsync::detail::WatchedC10d(C10d(group, store), group).open(watch);
+    group->barrier()->wait();
+    if (end.rank() == 1) return;
+    gradsync::detail::WatchedC10d second(C10d(group, store), group);
+    DOCTEST_CHECK_THROWS_WITH_AS(second.open(watch), doctest::Contains("rank 1 left"),
+                                 gradsync::PeerError);
+    store->add("done", 1);
+    while (store->add("done", 0) < 2) std::this_thread::sleep_for(std::chrono::milliseconds(10));
   });
 }
 

@@ -13,6 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from gradsync.errors import BackendError, ResourceError
@@ -65,6 +66,17 @@ def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
             "its step record, even beside NCCL. Set GLOO_SOCKET_IFNAME to an interface on which "
             f"all ranks reach each other. The cause: {error}"
         ) from error
+
+
+def watchable(group: Any) -> Any:
+    """A process group's own Gloo backend, whose connections show that a rank has died, or None."""
+    if "TORCH_GLOO_LAZY_INIT" in os.environ:  # looking at a connection would wait for it
+        return None
+    try:
+        backend = group._get_backend(torch.device("cpu"))
+    except (AttributeError, RuntimeError):
+        return None
+    return backend if type(backend) is dist.ProcessGroupGloo else None
 
 
 class _Devices:

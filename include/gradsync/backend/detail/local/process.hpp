@@ -55,8 +55,8 @@ struct ProcessStatus {
     for (int field = 3; field <= 22; ++field, text.remove_prefix(end + 1)) {
       end = text.find(' ');
       if (end == std::string_view::npos) return std::nullopt;
-      if (field == 20) std::from_chars(text.data(), text.data() + end, status.threads);
-      if (field == 22) std::from_chars(text.data(), text.data() + end, status.started);
+      if (field != 20 && field != 22) continue;
+      std::from_chars(&text.front(), &text[end], field == 20 ? status.threads : status.started);
     }
     return status;
   }
