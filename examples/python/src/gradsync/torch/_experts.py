@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,7 +25,8 @@ def expert_names(module: nn.Module) -> set[str]:
     names: set[str] = set()
     for prefix, layer in module.named_modules() if _of_module else ():
         if (experts := _experts_of(layer)) is not None:
-            names.update(f"{prefix}.{name}".removeprefix(".") for name in experts.groups)
+            own = experts.groups | _match_buffers(layer, experts.patterns)
+            names.update(f"{prefix}.{name}".removeprefix(".") for name in own)
     return names
 
 
@@ -33,11 +34,11 @@ def _experts_of(module: nn.Module) -> "Experts | None":
     return _of_module[module]() if module in _of_module else None
 
 
-def _names_in(module: nn.Module) -> list[str]:
+def _names_in(module: nn.Module, table: str) -> list[str]:
     return [
         f"{prefix}.{key}".removeprefix(".")
         for prefix, layer in module.named_modules(remove_duplicate=False)
-        for key in [*layer._parameters.keys(), *layer._buffers.keys()]
+        for key in getattr(layer, table).keys()
     ]
 
 
@@ -52,6 +53,8 @@ class Experts:
     def __init__(self) -> None:
         self.groups: dict[str, Any] = {}
         """By a parameter's or buffer's name, the ranks that hold it, or None for only this one."""
+        self.patterns: dict[str, Any] = {}
+        """The same by pattern, for buffers that appear later."""
         self._wrappers: list[Any] = []
         self._parameters: list[nn.Parameter] = []
         self._hooks: list[Any] = []
@@ -61,7 +64,10 @@ class Experts:
     def claim(self, module: nn.Module, patterns: Mapping[str, Any], options: "Options") -> None:
         """Takes the experts away from the module's next reducer, and from its older wrapper."""
         if patterns:
-            self.groups = _match(module, patterns, options)
+            _require_support(options)
+            self.patterns = {p: _group_of(p, g, options.process_group) for p, g in patterns.items()}
+            self.groups = _match_parameters(module, self.patterns)
+            self.groups |= _match_buffers(module, self.patterns)
         if (older := _experts_of(module)) is not None:
             older.close()
         if patterns:
@@ -77,9 +83,9 @@ class Experts:
         self._parameters = [named[name] for name in holders]
         for group in dict.fromkeys(self.groups.values()):
             if _size(group) > 1:
-                names = {name for name, its in self.groups.items() if its is group}
+                part = _PartOf(module, group, self.groups, self.patterns)
                 settings = {**_settings(options), "process_group": group, "init_sync": init_sync}
-                self._wrappers.append(wrap(_PartOf(module, names), **settings))
+                self._wrappers.append(wrap(part, **settings))
 
         weakref.finalize(self, _remove, self._hooks)
         for name, count in holders.items():
@@ -138,7 +144,7 @@ class Experts:
         _remove(self._hooks)
         for wrapper in self._wrappers:
             wrapper._live.close()
-        self.groups, self._wrappers, self._parameters = {}, [], []
+        self.groups, self.patterns, self._wrappers, self._parameters = {}, {}, [], []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Experts, (), {"_is_a_copy": self._is_a_copy or bool(self.groups)}
@@ -156,13 +162,21 @@ class Experts:
 
 
 class _PartOf(nn.Module):
-    """A second root for a module's layers, which ignores all but `names`. It is never called."""
+    """A second root for a module's layers, with only one group's experts. It is never called."""
 
-    def __init__(self, module: nn.Module, names: set[str]) -> None:
+    def __init__(
+        self, module: nn.Module, group: Any, groups: dict[str, Any], patterns: dict[str, Any]
+    ) -> None:
         super().__init__()
-        self._ddp_params_and_buffers_to_ignore = set(_names_in(module)) - names
+        self._group, self._groups, self._patterns = group, groups, patterns
         tables = {key: vars(module)[key] for key in ("_parameters", "_buffers", "_modules")}
         vars(self).update(tables, _whole=module)
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> set[str]:
+        groups = self._groups | _match_buffers(self, self._patterns)
+        ours = {name for name, group in groups.items() if group is self._group}
+        return {*_names_in(self, "_parameters"), *_names_in(self, "_buffers")} - ours
 
     @property
     def training(self) -> bool:
@@ -173,7 +187,7 @@ class _PartOf(nn.Module):
         pass
 
 
-def _match(module: nn.Module, patterns: Mapping[str, Any], options: "Options") -> dict[str, Any]:
+def _require_support(options: "Options") -> None:
     if options.weighted:
         raise UsageError(
             "weighted=True cannot be used with expert_groups, since an expert's gradient mixes "
@@ -184,15 +198,27 @@ def _match(module: nn.Module, patterns: Mapping[str, Any], options: "Options") -
             "main_grad=True cannot be used with expert_groups, since what a kernel adds to an "
             "expert's main grad would not be scaled."
         )
-    names, groups = _names_in(module), dict[str, Any]()
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}", pattern)  # "*.a" fits "a"
+
+
+def _match(names: Iterable[str], patterns: dict[str, Any]) -> dict[str, Any]:
+    """The first pattern that fits a name counts."""
+    return {n: group for n in names for p, group in reversed(patterns.items()) if _fits(n, p)}
+
+
+def _match_buffers(module: nn.Module, patterns: dict[str, Any]) -> dict[str, Any]:
+    return _match(_names_in(module, "_buffers"), patterns)
+
+
+def _match_parameters(module: nn.Module, patterns: dict[str, Any]) -> dict[str, Any]:
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    for pattern, holders in patterns.items():
-        group = _group_of(pattern, holders, options.process_group)
-        matches = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(f".{n}", pattern)]
-        if not any(name in parameters for name in matches):
+    for pattern in patterns:
+        if not any(_fits(name, pattern) for name in parameters):
             raise UsageError(f"{pattern!r} is in expert_groups, but matches no parameter's name.")
-        for name in matches:
-            groups.setdefault(name, group)
+    groups = _match(parameters, patterns)
     first_names: dict[int, str] = {}
     for name, parameter in parameters.items():
         first = first_names.setdefault(id(parameter), name)
