@@ -35,7 +35,11 @@ GRADSYNC_INLINE void AdapterAccess::set_note(AdapterNote note) {
 
 GRADSYNC_INLINE CombinedNote AdapterAccess::combined_note() const noexcept {
   detail::StepRecord& record = core_->protocol().combined();
-  return {record.values().differ(detail::StepRecord::fingerprint), record.adapter_flags()};
+  const detail::ComparedValues values = record.values();
+  return {values.differ(detail::StepRecord::fingerprint),
+          record.adapter_flags(),
+          {values.differ(detail::StepRecord::first_note),
+           values.differ(detail::StepRecord::second_note)}};
 }
 
 GRADSYNC_INLINE int AdapterAccess::last_rank_with_data() const noexcept {

@@ -142,7 +142,7 @@ def test_a_missing_backward_on_one_rank_is_an_error_and_not_a_drift(r):
         model = r.wrap(mlp())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         with pytest.raises(gradsync.MismatchError, match="different numbers of backward passes"):
-            for step in range(4 + r.rank):
+            for step in range(5 + r.rank):
                 slips = (step, r.rank) == (slip_at, 1)
                 optimizer.zero_grad(set_to_none=False)
                 with model.no_sync() if slips else contextlib.nullcontext():
@@ -150,7 +150,7 @@ def test_a_missing_backward_on_one_rank_is_an_error_and_not_a_drift(r):
                 if accumulates or not slips:
                     value.backward()
                 optimizer.step()
-        assert step == slip_at + r.rank
+        assert step == slip_at + r.rank + accumulates  # a local update might yet be undone
 
 
 @on_ranks(2)

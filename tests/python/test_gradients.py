@@ -33,20 +33,6 @@ def test_wrapping_copies_rank_zeros_state_and_steps_overlap(r):
 
 @VIEWS
 @on_ranks(2)
-def test_a_kept_gradient_is_overwritten_only_if_it_is_a_view(r, views):
-    model, twin = r.pair(mlp(), gradient_as_bucket_view=views)
-    r.step(model, twin, 0)
-    kept = model.module[0].weight.grad
-    before = kept.clone()
-    r.step(model, twin, 1)
-    assert torch.equal(kept, before) != views
-    wanted = kept.clone()
-    del model
-    assert torch.equal(kept, wanted)  # a view outlives its reducer
-
-
-@VIEWS
-@on_ranks(2)
 def test_writing_to_a_gradient_that_may_have_left_raises(r, views):
     model, twin = r.pair(mlp(), gradient_as_bucket_view=views)
     other = model.module[4].weight

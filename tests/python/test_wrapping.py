@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-import io
-import weakref
+import os
 
 import gradsync
 import pytest
@@ -139,23 +138,37 @@ CHANGES = {
     "layer": lambda net: net.__setitem__(2, linear()),
     "parameter": lambda net: setattr(net[2], "weight", nn.Parameter(torch.ones(D, D))),
     "addition": lambda net: net.append(linear()),
-    "strides": lambda net: setattr(net[2].weight, "data", net[2].weight.data.t()),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @on_ranks(2)
-def test_a_change_that_would_escape_synchronisation_raises(r, change):
+def test_a_changed_parameter_is_refused_once_it_has_a_gradient(r, change):
     net = mlp()
-    model, optimizer = r.wrap(net), torch.optim.SGD(net.parameters(), lr=0.1)
+    model = r.wrap(net)
     CHANGES[change](net)
-    x = r.batch(0).to(net[0].weight.dtype)
+    x, optimizer = r.batch(0).to(net[0].weight.dtype), torch.optim.SGD(net.parameters(), lr=0.1)
+    assert torch.equal(model(x), net(x))
     with pytest.raises(gradsync.UsageError, match=r"'\d\.weight'.*again"):
-        model(x)
+        loss(model(x)).backward()
     with pytest.raises(gradsync.UsageError, match=r"'\d\.weight'.*again"):
-        loss(net(x)).backward()  # around the wrapper, the optimizer is the last to notice
+        loss(net(x)).backward()  # around the wrapper, the optimizer may be the first to notice
         optimizer.step()
     r.step(*r.pair(net.float()), 0)
+
+
+@on_ranks(2)
+def test_parameters_that_never_get_a_gradient_may_come_and_change(r):
+    model, twin = r.pair(Net(lambda m, x: m.a(x), a=mlp(), idle=linear()))
+    teacher = copy.deepcopy(twin)
+    loss(teacher(r.batch(9))).backward()
+    weights = {f"module.{name}": p for name, p in teacher.named_parameters()}
+    assert torch.equal(torch.func.functional_call(model, weights, r.batch(0)), twin(r.batch(0)))
+    model.module.idle.double()
+    model.module.teacher = teacher  # with the gradients that it has
+    for one in (model, twin):
+        loss(one(r.batch(1))).backward()
+    r.assert_reduced(model.module.a, twin.a)
 
 
 @on_ranks(2)
@@ -165,48 +178,44 @@ def test_changes_that_keep_the_parameters_work(r):
         net[0].weight.data = torch.ones(D, D) / D
         net[2] = nn.Sequential(net[2], nn.Tanh())
     r.step(model, twin, 0)
+    for net in (model.module, twin):
+        net.double().float()
+        net[4].weight.data = net[4].weight.data.t()
+    for seed in (1, 2):
+        r.step(model, twin, seed)
+    assert model.module[4].weight.grad.stride() == (1, D)
+
+
+@on_ranks(1, grouped=False)
+def test_a_launched_job_with_no_process_group_is_refused(r):
+    os.environ["WORLD_SIZE"] = "2"
+    with pytest.raises(ValueError, match="Default process group has not been initialized"):
+        r.wrap(linear())
 
 
 @on_ranks(2)
-def test_wrapping_again_closes_the_older_wrapper(r):
-    net = mlp()
-    old = r.wrap(net)
-    r.step(*r.pair(net), 0)
-    with pytest.raises(gradsync.UsageError, match="wrapped again"):
-        old(r.batch(0))
+def test_groups_that_pytorch_has_no_record_of_work(r):
+    store = dist.PrefixStore("by hand", dist.group.WORLD.get_group_store())
+    split = dist.group.WORLD.split_group([0, 1], group_name="split")
+    r.step(*r.pair(mlp(), process_group=split), 0)
+    net, by_hand = linear(), dist.ProcessGroup(store, r.rank, 2)
+    r.barrier()
+    dist.destroy_process_group()
+    model = r.wrap(net, process_group=by_hand)
+    (model(torch.zeros(D)).sum() * r.rank).backward()
+    assert net.bias.grad.tolist() == [0.5] * D
 
 
-@on_ranks(2)
-def test_two_wrappers_can_share_a_layer(r):
-    shared = linear()
-    both = nn.Sequential(nn.Sequential(shared, linear()), nn.Sequential(shared, linear()))
-    twin = copy.deepcopy(both)
-    r.step(nn.Sequential(r.wrap(both[0]), r.wrap(both[1])), twin, 0)
+@on_ranks(3)
+def test_an_error_in_a_sub_group_gives_the_global_rank(r):
+    group = dist.new_group([0, 2])
+    if r.rank != 1:
+        with pytest.raises(gradsync.MismatchError, match="its rank 1 is global rank 2"):
+            r.wrap(nn.Linear(D, 2 + r.rank), process_group=group)
 
 
-@on_ranks(2)
-def test_a_dropped_wrapper_lets_go_of_its_module(r):
-    net = mlp()
-    model = r.wrap(net)
+@on_ranks(1)
+def test_any_string_is_a_name(r):
+    model = r.wrap(Net(lambda m, x: m.a(x), a=linear(), **{"half \ud800": linear()}))
     loss(model(r.batch(0))).backward()
-    del model
-    net.zero_grad()
-    loss(net(r.batch(1))).backward()
-    assert not torch.equal(*r.gather(net[0].weight.grad))
-    weight = weakref.ref(net[0].weight)
-    del net
-    assert weight() is None
-
-
-@on_ranks(2)
-def test_a_copy_evaluates_but_refuses_to_train(r):
-    model, twin = r.pair(mlp())
-    if r.rank == 0:
-        file = io.BytesIO()
-        torch.save(model, file)
-        file.seek(0)
-        for other in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-            assert torch.equal(other(r.batch(0)), twin(r.batch(0)))
-            with pytest.raises(gradsync.UsageError, match="is a copy"):
-                loss(other(r.batch(0))).backward()
-    r.step(model, twin, 0)
+    assert model.report().unused[0] == "half \ud800.weight"

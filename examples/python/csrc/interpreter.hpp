@@ -3,15 +3,23 @@
 // Calls between threads that do not hold the GIL and Python, and the errors that cross with them.
 // No lock of gradsync's is ever taken with the GIL held, so the GIL may be taken under any of them.
 
+#include <ATen/ThreadLocalState.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <atomic>
-#include <csignal>
 #include <exception>
+#include <future>
 #include <memory>
+#include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "gradsync/core/watch.hpp"
+#include "gradsync/detail/util/text.hpp"
+#include "signals.hpp"
 
 namespace gradsync::python {
 
@@ -25,38 +33,6 @@ inline Shared share(py::object object) {
             delete last;
           }};
 }
-
-/// Sees Ctrl-C from a thread that is not the main one, where Python runs no signal handlers. With
-/// CUDA, backward ends on such a thread while the main one waits for it.
-class InterruptSpy {
- public:
-  /// Whether Ctrl-C has come since the last call, if that was a moment ago.
-  static bool poll() {
-    thread_local detail::Clock::time_point polled;
-    thread_local unsigned known = 0;
-    const auto now = detail::Clock::now();
-    const bool same_wait = now - std::exchange(polled, now) < Seconds(0.5);
-    struct sigaction current{};
-    (void)sigaction(SIGINT, nullptr, &current);
-    const bool plain_handler = (current.sa_flags & SA_SIGINFO) == 0 &&
-                               current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN;
-    if (plain_handler && current.sa_handler != &on_signal) {
-      previous_ = std::exchange(current.sa_handler, &on_signal);
-      (void)sigaction(SIGINT, &current, nullptr);
-    }
-    const unsigned count = count_;
-    return std::exchange(known, count) != count && same_wait;
-  }
-
- private:
-  static void on_signal(int number) {
-    ++count_;
-    previous_.load()(number);
-  }
-
-  static inline std::atomic<unsigned> count_ = 0;
-  static inline std::atomic<void (*)(int)> previous_ = nullptr;
-};
 
 /// One reducer's way to and from Python.
 class Interpreter {
@@ -75,17 +51,43 @@ class Interpreter {
     }
   }
 
+  /// Like `call`, for the middle of a step. Where a signal handler of the user's could run in it,
+  /// it runs on another thread, which has the caller's modes and stream.
+  template <class Work>
+  auto call_in_step(Work work) {
+    if (!Handlers::on_main_thread() || !call(&Handlers::any)) return call(work);
+    const at::ThreadLocalState modes;
+    const auto stream = device_.is_cpu()
+                            ? std::optional<c10::Stream>()
+                            : c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+    return std::async(std::launch::async,
+                      [&] {
+                        const at::ThreadLocalStateGuard with_modes(modes);
+                        const c10::OptionalStreamGuard on_stream(stream);
+                        return call(work);
+                      })
+        .get();
+  }
+
+  /// `while_waiting` runs now and then in a long wait. `global_ranks` are by the reducer's own.
+  void set_up(at::Device device, Shared while_waiting, std::vector<int> global_ranks) {
+    device_ = device;
+    while_waiting_ = std::move(while_waiting);
+    global_ranks_ = std::move(global_ranks);
+  }
+
   bool interrupted() {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) {
-      pending_ = share(py::error_already_set().value());
-      give_up();
-    } else if (py::module_::import("gradsync.torch._process")
-                   .attr("misses_ctrl_c")()
-                   .cast<bool>()) {
-      // The main thread raises `KeyboardInterrupt` by itself once it runs again.
-      if (InterruptSpy::poll()) give_up();
+    {
+      const py::gil_scoped_acquire gil;
+      if (!Handlers::on_main_thread()) {
+        // The main thread raises `KeyboardInterrupt` by itself once it runs again.
+        if (Handlers::ctrl_c_raises() && InterruptSpy::poll()) give_up();
+      } else if (ctrl_c_is_due() && PyErr_CheckSignals() != 0) {
+        pending_ = share(py::error_already_set().value());
+        give_up();
+      }
     }
+    if (!gave_up() && while_waiting_) call_in_step([&] { (*while_waiting_)(); });
     return gave_up();
   }
 
@@ -126,6 +128,7 @@ class Interpreter {
 
   static const char* class_of(const Error& error) {
     if (is<UsageError>(error)) return "UsageError";
+    if (is<DriftError>(error)) return "DriftError";
     if (is<MismatchError>(error)) return "MismatchError";
     if (is<ResourceError>(error)) return "ResourceError";
     if (is<TimeoutError>(error)) return "DeadlineError";
@@ -134,13 +137,30 @@ class Interpreter {
     return is<AbortedError>(error) ? "AbortedError" : "Error";
   }
 
-  static py::object translated(const Error& error) {
+  /// For an error that names ranks of a group that are not the job's numbers.
+  [[nodiscard]] std::string in_global_ranks(const Error& error) const {
+    std::vector<int> global;
+    for (const int rank : error.ranks()) {
+      const auto index = static_cast<std::size_t>(rank);
+      global.push_back(index < global_ranks_.size() ? global_ranks_[index] : rank);
+    }
+    if (global == error.ranks()) return {};
+    return detail::cat(" These numbers are the process group's: its ",
+                       detail::rank_list(error.ranks()), global.size() == 1 ? " is" : " are",
+                       " global ", detail::rank_list(global), ".");
+  }
+
+  [[nodiscard]] py::object translated(const Error& error) const {
     // A peer's reason may have been cut in the middle of a character.
-    const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
+    const py::object message =
+        py::bytes(error.what() + in_global_ranks(error)).attr("decode")("utf-8", "replace");
     return py::module_::import("gradsync.errors")
         .attr(class_of(error))(message, error.step(), error.ranks(), error.parameters());
   }
 
+  at::Device device_ = at::kCPU;
+  Shared while_waiting_;
+  std::vector<int> global_ranks_;
   std::atomic<bool> gave_up_ = false;
   Shared pending_;  ///< Guarded by the GIL.
 };

@@ -1,5 +1,6 @@
 // gradsync._C: a thin binding of the libtorch adapter. src/gradsync/_C.pyi has its interface.
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <cstddef>
@@ -22,8 +23,8 @@ class Handle {
   explicit Handle(const py::object& setup) {
     std::vector<NamedParameter> members;
     for (auto& [name, tensor, sparse] :
-         setup.attr("members").cast<std::vector<std::tuple<std::string, at::Tensor, bool>>>()) {
-      members.push_back({std::move(name), std::move(tensor), sparse});
+         setup.attr("members").cast<std::vector<std::tuple<py::object, at::Tensor, bool>>>()) {
+      members.push_back({text_of(name), std::move(tensor), sparse});
     }
     const Gpu gpu(setup.attr("gpu"), setup.attr("device").cast<at::Device>());
     Settings settings = settings_of(setup, gpu, python_);
@@ -35,9 +36,10 @@ class Handle {
   }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
-  ~Handle() { close(); }
+  ~Handle() { close({}); }
 
-  void close() {
+  /// Peers that wait for this rank hear of the reason.
+  void close(const std::string& reason) {
     std::shared_ptr<AutogradReducer> last = std::move(reducer_);
     if (getpid() != process_) {
       // A forked child has none of the threads that the destructor would wait for.
@@ -46,6 +48,7 @@ class Handle {
     }
     python_->give_up();
     const py::gil_scoped_release release;
+    if (last && !reason.empty()) last->leave(reason);
     last.reset();
   }
 
@@ -56,7 +59,8 @@ class Handle {
       const std::shared_ptr<AutogradReducer> held = std::move(reducer);
       if (!held) {
         throw UsageError(
-            "this wrapper is closed: its module was wrapped again. Use the new wrapper.");
+            "this wrapper is closed: close() was called, its process group was destroyed, or with "
+            "main_grad=True its module was wrapped again.");
       }
       return work(*held);
     });
@@ -112,14 +116,38 @@ void bind(py::module_& module) {
 #else
   module.attr("with_cuda") = false;
 #endif
+  Handlers::load();
+  (void)pthread_atfork(nullptr, nullptr, &Handlers::after_fork);
   module.def("in_backward", &in_backward);
+  module.def("pass_is_partial", &pass_is_partial);
   py::class_<Handle>(module, "Handle")
       .def(py::init<const py::object&>())
       .def("close", &Handle::close)
       .def("report", &Handle::report)
-      .def("leave", method(&AutogradReducer::leave))
       .def("prepare", method(&AutogradReducer::prepare))
-      .def("note_optimizer_step", method(&AutogradReducer::note_optimizer_step))
+      .def("before_forward", method(&AutogradReducer::before_forward))
+      .def("join_pass", method(&AutogradReducer::join_pass))
+      .def("has_live_forward", method(&AutogradReducer::has_live_forward))
+      .def("serve_broadcast", method(&AutogradReducer::serve_broadcast))
+      .def("check_replicas", method(&AutogradReducer::check_replicas))
+      .def("checks_replicas", method(&AutogradReducer::checks_replicas))
+      .def("stop_checking_replicas", method(&AutogradReducer::stop_checking_replicas))
+      .def("after_optimizer_step", method(&AutogradReducer::after_optimizer_step))
+      .def("set_active", method(&AutogradReducer::set_active))
+      .def("before_optimizer_step",
+           [](Handle& handle, int gradients, bool leaves_local) {
+             return handle.with([&](AutogradReducer& self) {
+               return self.before_optimizer_step(static_cast<AutogradReducer::Gradients>(gradients),
+                                                 leaves_local);
+             });
+           })
+      .def("forward_broadcast",
+           [](Handle& handle) {
+             return handle.with([](AutogradReducer& self) {
+               const ForwardBroadcast& broadcast = self.forward_broadcast();
+               return std::pair(static_cast<int>(broadcast.state()), broadcast.count());
+             });
+           })
       .def("set_reducing", method(&AutogradReducer::set_reducing))
       .def("set_weight", method(&AutogradReducer::set_weight))
       .def("clear", method(&AutogradReducer::clear))

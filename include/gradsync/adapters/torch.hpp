@@ -49,9 +49,8 @@ class TorchReducer {
                       .bucketing = std::move(bucketing),
                       .wire = std::move(wire)};
     if (!buffers->all.empty()) {
-      settings.front_end.list_buffers = [buffers] { return buffers->all; };
-      settings.front_end.end_step = [buffers](bool /*is_root*/, bool in_place) {
-        return buffers->writable(!in_place);
+      settings.front_end.list_buffers = [buffers](Listing /*after_step*/, bool graph_lives) {
+        return buffers->writable(graph_lives);
       };
     }
     reducer_ = AutogradReducer::create(members_, std::move(backend), std::move(settings));
@@ -101,6 +100,7 @@ class TorchReducer {
  private:
   using NamedParameter = detail::autograd::NamedParameter;
   using Stage = detail::autograd::StepFinisher::Stage;
+  using Listing = detail::autograd::Listing;
   using NamedTensor = detail::autograd::NamedTensor;
 
   /// A C++ module cannot replace a buffer, so these stay the module's own.

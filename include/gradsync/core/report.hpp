@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -50,12 +51,15 @@ struct StepReport {
 struct AdapterNote {
   std::uint64_t fingerprint = 0;  ///< Compared across the ranks.
   std::uint32_t flags = 0;        ///< ORed over the ranks.
+  /// Each is compared across the ranks that give it.
+  std::array<std::optional<std::uint64_t>, 2> values{};
 };
 
 /// The ranks' notes, combined.
 struct CombinedNote {
   bool fingerprints_differ = false;
   std::uint32_t flags = 0;
+  std::array<bool, 2> values_differ{};
 };
 
 /// The Euclidean norm of a step's gradients, without the loss scale.

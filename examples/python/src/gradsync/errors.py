@@ -55,6 +55,10 @@ class MismatchError(Error):
         return words
 
 
+class DriftError(MismatchError):
+    """The ranks' parameters have come to differ. The step is complete, and the next can run."""
+
+
 class ResourceError(Error):
     """A limit was passed, or memory could not be had."""
 

@@ -105,6 +105,10 @@ class StepProtocol {
     values.put(StepRecord::step, declared.step);
     if (declared.tag) values.put(StepRecord::tag, *declared.tag);
     values.put(StepRecord::fingerprint, declared.note.fingerprint);
+    for (std::size_t i = 0; i < declared.note.values.size(); ++i) {
+      if (const auto& value = declared.note.values[i])
+        values.put(StepRecord::first_note + i, *value);
+    }
     if (declared.contributes()) {
       values.put(StepRecord::loss_scale, same_bits<std::uint64_t>(declared.loss_scale));
     }

@@ -17,7 +17,16 @@ namespace gradsync::detail {
 class StepRecord {
  public:
   /// Values that must agree. A rank may leave any of them out.
-  enum Value : std::uint8_t { step, plan, tag, loss_scale, fingerprint, value_count };
+  enum Value : std::uint8_t {
+    step,
+    plan,
+    tag,
+    loss_scale,
+    fingerprint,
+    first_note,
+    second_note,
+    value_count
+  };
   enum Flag : std::uint8_t {
     new_order,
     fixed_addresses

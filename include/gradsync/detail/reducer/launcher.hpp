@@ -28,10 +28,12 @@ class Launcher {
         wait_(wait) {
     // A GPU's collectives only queue work, and one rank has nothing to wait for.
     if (channel.device().memory() == Memory::host && channel.size() > 1) {
-      thread_.emplace([this](std::size_t job) {
-        ChannelControl::set_on_caller_thread(channel_, false);
-        run(job);
-        ChannelControl::set_on_caller_thread(channel_, true);
+      run_or_throw_on_all(channel, [&] {
+        thread_.emplace([this](std::size_t job) {
+          ChannelControl::set_on_caller_thread(channel_, false);
+          run(job);
+          ChannelControl::set_on_caller_thread(channel_, true);
+        });
       });
     }
   }

@@ -27,7 +27,7 @@ struct Allocator final : c10::Allocator {
   }
 };
 
-/// Ordinary memory that is called pinned. Every copy to the host waits all the same.
+/// Ordinary memory that is called pinned.
 class PinnedAllocator final : public c10::Allocator {
  public:
   static PinnedAllocator& instance() {

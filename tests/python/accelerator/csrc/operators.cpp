@@ -73,7 +73,7 @@ class Operand {
       : on_device_(on_device(tensor)), reads_(reads), writes_(writes) {
     if (!tensor.defined()) return;
     if (!on_device_) {
-      host_ = tensor.clone();
+      host_ = writes ? tensor : tensor.clone();
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
         host_.unsafeGetTensorImpl()->set_wrapped_number(true);
       }
@@ -303,7 +303,8 @@ void run_operator(const OperatorHandle& op, Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
-/// As in CUDA, the host waits for a copy from it unless that is `non_blocking`.
+/// As in CUDA, the host waits for a copy unless that is `non_blocking`, and to the host also
+/// pinned.
 void run_copy(const OperatorHandle& op, Stack* stack) {
   const Stack arguments = take_arguments(op, stack);
   const at::Tensor& to = arguments[0].toTensor();
@@ -314,7 +315,7 @@ void run_copy(const OperatorHandle& op, Stack* stack) {
   const BelowAutograd below;
   if (from._is_zerotensor()) {
     to.zero_();
-  } else if (!on_device(to)) {
+  } else if (!on_device(to) && !(arguments[2].toBool() && to.is_pinned())) {
     to.copy_(Operand(from).download());
   } else {
     TORCH_CHECK(at::is_expandable_to(from.sizes(), to.sizes()), "copy_ cannot turn the shape ",

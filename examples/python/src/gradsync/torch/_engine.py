@@ -1,8 +1,7 @@
 """One wrapper's reducer, and the Python that it calls once a step."""
 
-import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,14 +9,18 @@ from torch import nn
 
 from gradsync import _C
 from gradsync.errors import UsageError
-from gradsync.torch import _main_grad, _process
-from gradsync.torch._buffers import BROADCAST, MEAN, SUM_OF_CHANGES, Buffers, Named
+from gradsync.torch import _groups, _main_grad, _process, _rivals
+from gradsync.torch._bare_module import BarePasses, LocalUpdates
+from gradsync.torch._buffers import BROADCAST, Buffers, Named
 from gradsync.torch._gpu import Gpu
 from gradsync.torch._hook import HookRunner
 from gradsync.torch._report import StepReport, report_from
 from gradsync.torch._setup import Group, Options, Setup
 from gradsync.torch._structure import Structure, parameters_of, sparse_tables
 from gradsync.torch._subclasses import plain_parts
+from gradsync.torch._waiting import Requests
+
+_NO_GRADIENTS, _NEW_GRADIENTS, _UNKNOWN_GRADIENTS = range(3)  # AutogradReducer::Gradients
 
 
 def _weakly(method: Callable[..., Any], otherwise: Any) -> Callable[..., Any]:
@@ -32,6 +35,24 @@ def _rebase_after_loading(module: nn.Module, _keys: Any) -> None:
             engine.rebase_buffers()
 
 
+def _parameters_in(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _require_parameters(named: dict[str, nn.Parameter]) -> None:
+    if not named:
+        raise UsageError(
+            "the module has no parameters to synchronise. DistributedDataParallel is not needed "
+            "when a module doesn't have any parameter that requires a gradient."
+        )
+    for name, parameter in named.items():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise UsageError(
+                f"{name!r} is not initialised. Modules with uninitialized parameters can't be used "
+                "with DistributedDataParallel. Run a dummy forward pass before wrapping."
+            )
+
+
 class Engine:
     def __init__(self, module: nn.Module, options: Options) -> None:
         """Collective."""
@@ -39,57 +60,48 @@ class Engine:
         self.options = options
         self.closed = False
         self.in_forward = False
+        self.steps = 0
         self.on_step: Callable[[], None] | None = None
         self.after_step: list[Callable[[bool], None]] = []
         self.masters: dict[int, torch.Tensor] = {}  # by the index of their parameter
+        self.requests = Requests()
         self._hook: HookRunner | None = None
+        self._announced = False
+        self._trains_in_eval = False
+        self._steps_seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
+
+        group = options.process_group
+        self.ranks = _groups.global_ranks(group)
+        self._group_was_registered = _groups.is_registered(group)
+        self._bare = BarePasses(module, options)
+        self._local_updates: LocalUpdates | None = None
+        if options.size > 1:
+            self.store = _groups.private_store(group)
+            self._local_updates = LocalUpdates(self.store, group.rank(), group.size())
 
         named = parameters_of(module)
-        for name, parameter in named.items():
-            if isinstance(parameter, nn.UninitializedParameter):
-                raise UsageError(
-                    f"{name!r} is not initialised. Run a forward pass before wrapping."
-                )
+        _require_parameters(named)
         self._structure = Structure(module, named.values())
         self._buffers = Buffers(module, self._structure, options.buffer_rules)
-        self._lenders = self._settle_claims(named)
-        named = {n: p for n, p in named.items() if all(id(p) not in e.ids for e in self._lenders)}
-        if not named:
-            raise UsageError("the module has no parameters that are left to synchronise.")
-        self._names = list(named)
-        self.parameters = list(named.values())
-        self.ids: frozenset[int] = frozenset(map(id, self.parameters))
-        self.device = next(
-            (p for p in self.parameters if p.requires_grad), self.parameters[0]
-        ).device
-
-        self._connect()
+        try:
+            self.claims = _rivals.Claims(self, named)
+            self._names = list(self.claims.own)
+            self.parameters = list(self.claims.own.values())
+            self.ids: frozenset[int] = frozenset(map(id, self.parameters))
+            self._structure.know(self.ids.union(*(other.ids for other in self.claims.lenders)))
+            trained = (p for p in self.parameters if p.requires_grad)
+            self.device = next(trained, self.parameters[0]).device
+            self._connect()
+        except BaseException:
+            self.closed = True
+            _rivals.fill_vacancies()
+            raise
         _process.register(self)
+        weakref.finalize(self, _rivals.fill_vacancies).atexit = False
         if options.main_grad:
             _main_grad.provide(self)
         if "sum_of_changes" in options.buffer_rules.values():
             module.register_load_state_dict_post_hook(_rebase_after_loading)
-
-    def _settle_claims(self, named: dict[str, nn.Parameter]) -> list["Engine"]:
-        """Closes the older wrappers that this one replaces. The others keep what they share."""
-        ids = set(map(id, named.values()))
-        if any(ids & other.ids for other in _process.engines()):
-            gc.collect()  # so that ranks agree on which of them still exist
-        layers = set(self.module.modules())
-        nested = [vars(layer).get("_engine") for layer in layers]
-        lenders = []
-        for other in _process.engines():
-            if (other.module in layers or other.ids <= ids) and other not in nested:
-                other.close()
-            elif shared := [name for name, p in named.items() if id(p) in other.ids]:
-                if other.options.process_group is not self.options.process_group:
-                    raise UsageError(
-                        f"{shared[0]!r} is synchronised by another wrapper, over another process "
-                        "group. Put it on the ignore list of one of them.",
-                        parameters=shared,
-                    )
-                lenders.append(other)
-        return lenders
 
     def _connect(self) -> None:
         options, tables = self.options, sparse_tables(self.module)
@@ -108,19 +120,37 @@ class Engine:
                 deadline=options.seconds,
                 hook=self._hook,
                 overlap=options.overlap is None or bool(options.overlap),
+                is_local_pass=_weakly(self._is_local_pass, True),
                 begin_step=_weakly(self._begin_step, None),
+                check_pass=_weakly(self._structure.check, None),
                 list_buffers=_weakly(self._list_buffers, []),
-                end_step=_weakly(self._end_step, []),
+                count_step=_weakly(self._count_step, False),
                 after_step=_weakly(self._after_step, None),
                 take_added_mark=_weakly(self._take_added_mark, False),
+                while_waiting=_weakly(self._while_waiting, None),
             )
         )
         self._positions = self.handle.positions()
-        self.handle.track(self._buffers.collect(False))
+        self.handle.track(self._buffers.collect(options.broadcasts_buffers))
+        if options.check_replicas and not (self._hook is not None and self._hook.may_diverge):
+            self.handle.check_replicas(options.init_sync)
 
-    def close(self) -> None:
-        self.closed = True
-        self.handle.close()
+    def close(self, reason: str = "its wrapper was closed") -> None:
+        """Ranks may close at different times. A peer that waits for this rank hears the reason."""
+        if not self.closed:
+            self.closed = True
+            self._buffers.catch_up()
+            self.handle.close(reason)
+            _rivals.fill_vacancies()
+
+    def is_open(self) -> bool:
+        """It closes once its process group has been destroyed."""
+        if self._group_is_gone() and not _C.in_backward():
+            self.close("its process group was destroyed")
+        return not self.closed
+
+    def _group_is_gone(self) -> bool:
+        return self._group_was_registered and not _groups.is_registered(self.options.process_group)
 
     def install_hook(self, hook: Callable[..., Any], state: object) -> None:
         """Collective. A hook needs buckets of another kind, so the reducer is made anew."""
@@ -135,10 +165,13 @@ class Engine:
             self.handle.main_grad(i, False) is not None for i in self._positions
         ):
             raise UsageError("register_comm_hook would drop the main grads. Call zero_grad first.")
+        self.claims.activate()
         self._hook = HookRunner(hook, state, self.options)
         self._hook.parameters = [self.parameters[i] for i in self._positions]
-        self.handle.close()
+        self.closed = True  # for as long as it has no reducer
+        self.handle.close("")
         self._connect()
+        self.closed = False
 
     def broadcast_state(self, root: int, with_buffers: bool) -> None:
         """Collective."""
@@ -149,17 +182,8 @@ class Engine:
         self.handle.broadcast(plain_parts(named) + self._buffers.collect(with_buffers), root)
 
     def rebase_buffers(self) -> None:
+        self._buffers.stand_ins.clear()
         self.handle.rebase(self._buffers.collect(False))
-
-    def check(self) -> None:
-        self.handle.prepare()
-        self._structure.check()
-
-    def before_optimizer_step(self, has_closure: bool) -> None:
-        if self._hook is not None and self._hook.runs_optimizer_step():
-            return  # perhaps on a thread that must not take the reducer's lock
-        self.handle.note_optimizer_step(has_closure)
-        self._structure.check()
 
     def report(self) -> StepReport | None:
         fields = self.handle.report()
@@ -179,27 +203,96 @@ class Engine:
                 parameters=[self._names[index]],
             )
 
-    def _begin_step(self) -> None:
+    # Forward and the optimizer
+
+    def before_forward(self, with_gradients: bool) -> None:
+        """Outside backward. Evaluation takes no lock, and never communicates."""
+        if self._buffers.stand_ins and not self.handle.has_live_forward():
+            self._buffers.catch_up()
+        if not with_gradients:
+            return
+        self.claims.activate()
+        if self.claims.has_rival_on_other_ranks():
+            self.handle.stop_checking_replicas()
+        self._structure.refresh()
+        self._bare.last_forward_trained = self.module.training
+        trains = self.module.training or self._trains_in_eval
+        if trains and self.handle.forward_broadcast()[0] != 0:
+            self._begin_step()  # ranks that have joined come to the broadcast only after that
+        self.handle.before_forward(trains)
+        self.requests.withdraw(self)
+        self.in_forward = True
+
+    def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        if self._hook is not None and self._hook.runs_optimizer_step():
+            return False  # the hook runs it, perhaps on a thread that must not take our lock
+        strangers = self._structure.stranger_ids
+        return (
+            self.claims.active
+            and any(id(p) in self.ids or id(p) in strangers for p in _parameters_in(optimizer))
+            and self.is_open()
+        )
+
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         self._structure.check()
-        if self.on_step is not None:
+        gradients = _NO_GRADIENTS if has_closure else _NEW_GRADIENTS
+        if not has_closure and self._steps_seen.get(optimizer, 0) == self.steps:
+            has_any = self.options.main_grad or any(
+                p.grad is not None for p in _parameters_in(optimizer)
+            )
+            gradients = _UNKNOWN_GRADIENTS if has_any else _NO_GRADIENTS
+        leaves_local = self.options.sync_bare_module is False
+        if self.handle.before_optimizer_step(gradients, leaves_local):
+            self._note_local_update(optimizer)
+        self._steps_seen[optimizer] = self.steps
+        self._buffers.catch_up()
+
+    def after_optimizer_step(self) -> None:
+        self.handle.after_optimizer_step()
+
+    def _note_local_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._local_updates is None or not self.handle.checks_replicas():
+            return
+        ours = {id(p) for p in _parameters_in(optimizer) if p.requires_grad} & self.ids
+        # The last one is nearest to the loss, so it is the likeliest to get a gradient.
+        for name, parameter in reversed(self.claims.own.items()):
+            if id(parameter) in ours:
+                return self._local_updates.note(self.steps, name, parameter)
+
+    # What the extension calls
+
+    def _is_local_pass(self, had_forward: bool) -> bool:
+        return self._group_is_gone() or self._bare.is_local(had_forward)
+
+    def _begin_step(self) -> None:
+        if not self._announced and self.on_step is not None:
             self.on_step()
+        self._announced = True
+
+    def _count_step(self) -> bool:
+        """Returns whether `_after_step` has anything to do."""
+        self.steps += 1
+        self._announced = False
+        self._trains_in_eval = not self._bare.last_forward_trained and not self.module.training
+        self.requests.withdraw(self)
+        return bool(self.after_step)
 
     def _after_step(self, reduced: bool) -> None:
         for callback in self.after_step:
             callback(reduced)
 
-    def _list_buffers(self, about_to_write: tuple[int, ...] = ()) -> Named:
+    def _list_buffers(self, before_forward: bool, graph_lives: bool) -> Named:
         options = self.options
-        if not self._buffers.exist or not (options.broadcasts_buffers or options.buffer_rules):
+        if not (options.broadcasts_buffers or options.buffer_rules):
             return []
-        return self._buffers.collect(options.broadcasts_buffers, about_to_write)
-
-    def _end_step(self, is_root: bool, in_place: bool) -> Named:
-        written = (MEAN, SUM_OF_CHANGES) if is_root else (BROADCAST, MEAN, SUM_OF_CHANGES)
-        return self._list_buffers(() if in_place else written)
+        return self._buffers.collect(options.broadcasts_buffers, not before_forward, graph_lives)
 
     def _take_added_mark(self, index: int) -> bool:
         attributes = vars(self.parameters[index])
         marked = bool(attributes.get("grad_added_to_main_grad"))
         attributes["grad_added_to_main_grad"] = False
         return marked
+
+    def _while_waiting(self) -> None:
+        if not self.closed and self in (everyone := _process.engines()) and len(everyone) > 1:
+            self.requests.while_waiting(self)

@@ -103,7 +103,9 @@ class MasterWeights:
     @torch.no_grad()
     def step(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None) -> None:
         """Steps `optimizer` with the main grads, clipped if asked, and updates the module."""
-        self._check()
+        engines = self._check()
+        for engine in engines:
+            engine.before_optimizer_step(optimizer, has_closure=False)
         for name, (parameter, master) in self._pairs.items():
             if master.dtype != parameter.dtype and parameter._version != self._versions[name]:
                 # A master that still rounds to its parameter may have been restored with it.
@@ -120,8 +122,11 @@ class MasterWeights:
                 parameter.copy_(master)
             master.grad = None
             self._versions[name] = parameter._version
+        for engine in engines:
+            engine.after_optimizer_step()
 
-    def _check(self) -> None:
+    def _check(self) -> "set[Engine]":
+        """Returns the engines of the parameters."""
         thawed = [
             n for n, p in self._frozen.items() if p.requires_grad and _gradient_of(p) is not None
         ]
@@ -131,5 +136,4 @@ class MasterWeights:
                 "updated. Make MasterWeights before freezing it, or again now.",
                 parameters=thawed,
             )
-        for engine in {owner[0] for p, _ in self._pairs.values() if (owner := _owner_of(p))}:
-            engine.before_optimizer_step(has_closure=False)
+        return {owner[0] for p, _ in self._pairs.values() if (owner := _owner_of(p))}

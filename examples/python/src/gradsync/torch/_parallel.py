@@ -1,6 +1,7 @@
 """The wrapper."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -15,24 +16,17 @@ from torch.nn.parallel.distributed import _find_tensors
 
 from gradsync import _C
 from gradsync.errors import UsageError
-from gradsync.torch import _compat
+from gradsync.torch import _compat, _process
+from gradsync.torch._blueprint import Blueprint
 from gradsync.torch._dtensor import localize
 from gradsync.torch._engine import Engine
 from gradsync.torch._experts import Experts
 from gradsync.torch._groups import choose_group
 from gradsync.torch._join import Joining
+from gradsync.torch._pipelining import follow_weight_passes
 from gradsync.torch._report import StepReport
 from gradsync.torch._setup import Options
 from gradsync.torch._surface import DdpSurface
-
-_IS_A_COPY = (
-    "this wrapper is a copy, so it has no connection to other ranks and cannot train. "
-    "Wrap its .module again."
-)
-
-
-def _refuse_to_train(_gradient: torch.Tensor) -> None:
-    raise UsageError(_IS_A_COPY)
 
 
 class DistributedDataParallel(DdpSurface):
@@ -51,6 +45,9 @@ class DistributedDataParallel(DdpSurface):
         deadline: The longest wait for other ranks, in seconds. By default the group's timeout.
         overlap: `False` keeps every bucket until backward has ended.
         shared_memory: Whether ranks on one host sum from each other's memory.
+        sync_bare_module: Whether a backward pass through `.module` is a step. `False` leaves it
+            local, as DDP does. By default it is one in training mode, with a warning.
+        check_replicas: Raise `DriftError` if the ranks' parameters come to differ.
         expert_groups: For parameters that only some ranks hold: by a name or a pattern such as
             "*.experts.*", the group of the ranks that hold the same ones, or `None` if none does.
     """
@@ -121,12 +118,14 @@ class DistributedDataParallel(DdpSurface):
             shared_memory=shared_memory,
             sync_bare_module=sync_bare_module,
             check_replicas=check_replicas,
+            init_sync=init_sync,
         )
         self._experts = Experts()
         self._experts.claim(module, expert_groups or {}, options)
         localize(module, options.process_group, self._experts.groups)
         engine = Engine(module, options)
         self._engine = engine
+        self._blueprint: Blueprint | None = None  # only a copy has one
         self.module = module
         self.device = engine.device
         self.device_type = engine.device.type
@@ -163,17 +162,29 @@ class DistributedDataParallel(DdpSurface):
         With a weight, what this rank has accumulated under `no_sync()` counts too.
         """
         self._set_weight(weight)
+        self._live.claims.activate()
         self._live.handle.take_part()
         self._experts.take_part()
 
     def abandon(self) -> None:
         """In place of `backward()`: every rank drops this step, and has no gradients."""
+        self._live.claims.activate()
         self._live.handle.abandon()
         self._experts.abandon()
 
     def report(self) -> StepReport | None:
         """What happened in the last step, or `None` before the first."""
-        return self._live.report()
+        return None if self._engine is None else self._engine.report()
+
+    def close(self) -> None:
+        """Stops synchronising and frees the connections. The module goes on working, alone.
+
+        Ranks may close at different times. One that waits for a closed rank gets a `PeerError`.
+        """
+        self._blueprint = None
+        self._experts.close()
+        if self._engine is not None:
+            self._engine.close()
 
     # DDP's interface
 
@@ -199,42 +210,44 @@ class DistributedDataParallel(DdpSurface):
             device = torch.device(self.device_type, self.device_ids[0])
             moved = _to_kwargs(inputs, kwargs, device, self.use_side_stream_for_tensor_copies)
             inputs, kwargs = (moved[0][0], moved[1][0]) if moved[0] else ((), {})
-        # Inside backward this is a checkpoint's second run, which says nothing of the next pass.
-        self._before_forward(torch.is_grad_enabled() and not _C.in_backward())
+        if not _C.in_backward():  # there it is a checkpoint's second run, or a hook's
+            self._before_forward(torch.is_grad_enabled())
         return inputs, kwargs
 
     @_disable_dynamo
     def _post_forward(self, output: Any) -> Any:
         if self._engine is not None:
             self._engine.in_forward = False
-        if torch.is_grad_enabled() and not _C.in_backward():
-            self._after_forward(output)
+        if torch.is_grad_enabled():
+            self._after_forward([t for t in _find_tensors(output) if t.grad_fn is not None])
         return output
 
-    @_disable_dynamo
-    def _before_forward(self, trains: bool) -> None:
+    def _follows_forward(self) -> "Engine | None":
         engine = self._engine
-        if engine is None or _C.in_backward():
+        follows = engine is not None and engine.is_open() and not engine.claims.is_inside_rival()
+        return engine if follows else None
+
+    def _before_forward(self, with_gradients: bool) -> None:
+        if (engine := self._follows_forward()) is None:
             return
-        engine.check()
-        if trains and self._join_config.throw_on_early_termination:
-            Join.notify_join_context(self)
-        engine.in_forward = trains
+        if with_gradients:
+            follow_weight_passes()
+            if self._join_config.throw_on_early_termination:
+                Join.notify_join_context(self)
+        engine.before_forward(with_gradients)
         self._experts.before_forward()
 
-    @_disable_dynamo
-    def _after_forward(self, output: Any) -> None:
-        outputs = [t for t in _find_tensors(output) if t.grad_fn is not None]
+    def _after_forward(self, outputs: list[torch.Tensor]) -> None:
         self._experts.after_forward(outputs)
-        if self._engine is not None:
-            self._engine.handle.note_forward(self._reducing, outputs)
-        elif any(p.requires_grad for p in self.module.parameters()):
+        if (engine := self._follows_forward()) is not None:
+            engine.handle.note_forward(self._reducing, outputs)
+        elif self._blueprint is not None and self._reducing and self.module.training:
             for tensor in outputs:
-                tensor.register_hook(_refuse_to_train)
+                tensor.register_hook(functools.partial(_connect_in_pass, weakref.ref(self)))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops the main grads."""
-        if self._engine is not None and self._engine.options.main_grad:
+        if self._engine is not None and self._engine.options.main_grad and not self._engine.closed:
             self._engine.handle.clear()
         super().zero_grad(set_to_none)
 
@@ -246,7 +259,7 @@ class DistributedDataParallel(DdpSurface):
     def require_backward_grad_sync(self, on: bool) -> None:
         self._reducing = bool(on)
         self._experts.set_reducing(self._reducing)
-        if self._engine is not None:
+        if self._engine is not None and not self._engine.closed:
             self._engine.handle.set_reducing(self._reducing)
 
     @property
@@ -275,17 +288,49 @@ class DistributedDataParallel(DdpSurface):
         self._experts.refuse_join()
         return _LeavingJoin(self, kwargs.get("divide_by_initial_world_size", True))
 
+    # A copy connects to its peers when it is first trained, so that one rank alone can make one.
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "process_group": None, "reducer": None}
+        blueprint = self._blueprint if self._engine is None else Blueprint.of(self._engine)
+        dropped = {"_engine": None, "process_group": None, "reducer": None, "_lazy_init_ran": False}
+        return {**vars(self), **dropped, "_blueprint": blueprint}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
+        added_since_first_release = {"_experts": Experts(), "_blueprint": Blueprint(), "_logged": {}}
+        nn.Module.__setstate__(self, added_since_first_release | state)
+        _process.register_copy(self)
+
+    def _connect_if_trained_by(self, optimizer: torch.optim.Optimizer) -> None:
+        trained = {id(p) for g in optimizer.param_groups for p in g["params"] if p.grad is not None}
+        if self._reducing and any(id(p) in trained for p in self.module.parameters()):
+            self._connect()
+
+    def _connect(self) -> None:
+        """Collective, unless the copy is closed or its module has another wrapper by now."""
+        blueprint, ids = self._blueprint, set(map(id, self.module.parameters()))
+        if blueprint is None or any(ids & other.ids for other in _process.engines()):
+            return
+        self._engine = Engine(self.module, blueprint.options())
+        self._engine.on_step = _notifier_of(self)
+        self._blueprint = None
+        self.require_backward_grad_sync = self._reducing
+        self._set_ddp_fields(self.dim, self.find_unused_parameters, self.static_graph)
 
     @property
     def _live(self) -> Engine:
         if self._engine is None:
-            raise UsageError(_IS_A_COPY)
+            self._connect()
+        if self._engine is None:
+            raise UsageError("this wrapper is closed, or is a copy whose module has another one.")
         return self._engine
+
+
+def _connect_in_pass(ref: "weakref.ref[DistributedDataParallel]", _gradient: torch.Tensor) -> None:
+    wrapper = ref()
+    if wrapper is not None and wrapper._engine is None and not _C.pass_is_partial():
+        wrapper._connect()
+        if wrapper._engine is not None:
+            wrapper._engine.handle.join_pass()
 
 
 def _notifier_of(wrapper: DistributedDataParallel) -> Callable[[], None]:

@@ -2,20 +2,22 @@
 
 import atexit
 import functools
-import signal
 import sys
-import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 if TYPE_CHECKING:
     from gradsync.torch._engine import Engine
 
 _engines: list["weakref.ref[Engine]"] = []
+_copies: list["weakref.ref[Any]"] = []
 
 
 def engines() -> list["Engine"]:
@@ -28,34 +30,42 @@ def register(engine: "Engine") -> None:
     _engines[:] = [weakref.ref(other) for other in [*engines(), engine]]
 
 
+def register_copy(wrapper: Any) -> None:
+    """A wrapper that has no engine yet. It is asked to connect if an optimizer trains it."""
+    _install_hooks()
+    _copies[:] = [*(ref for ref in _copies if ref() is not None), weakref.ref(wrapper)]
+
+
 @functools.cache
 def _install_hooks() -> None:
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_optimizer_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
     # While the interpreter is whole, since Gloo's threads may need it as they end.
     atexit.register(_close_all)
 
 
+def _trained_by(optimizer: torch.optim.Optimizer) -> list["Engine"]:
+    return [engine for engine in engines() if engine.is_trained_by(optimizer)]
+
+
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
-    for engine in engines():
-        if any(id(p) in engine.ids for group in optimizer.param_groups for p in group["params"]):
-            engine.before_optimizer_step(has_closure)
+    for ref in _copies:
+        if (wrapper := ref()) is not None and wrapper._engine is None:
+            wrapper._connect_if_trained_by(optimizer)
+    for engine in _trained_by(optimizer):
+        engine.before_optimizer_step(optimizer, has_closure)
+
+
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+    for engine in _trained_by(optimizer):
+        engine.after_optimizer_step()
 
 
 def _close_all() -> None:
     uncaught = getattr(sys, "last_value", None)
     for engine in engines():
-        if uncaught is not None:
-            engine.handle.leave(f"its process is ending with {uncaught!r}")
-        engine.close()
-
-
-def misses_ctrl_c() -> bool:
-    """Whether Ctrl-C would raise `KeyboardInterrupt`, but not on this thread."""
-    return (
-        threading.current_thread() is not threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
+        engine.close("its process is ending" + ("" if uncaught is None else f" with {uncaught!r}"))
 
 
 def ranks_of(group_name: str) -> list[int]:

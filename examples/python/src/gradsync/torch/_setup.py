@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradsync.errors import UsageError
-from gradsync.torch import _gloo
+from gradsync.torch import _gloo, _groups
 from gradsync.torch._gpu import Gpu
 
 MIB = 1 << 20
@@ -36,6 +36,7 @@ class Options:
     shared_memory: bool
     sync_bare_module: bool | None
     check_replicas: bool
+    init_sync: bool
 
     def __post_init__(self) -> None:
         if self.wire_dtype not in _WIRES:
@@ -48,6 +49,10 @@ class Options:
         for size in [self.bucket_cap_mb or 0, *(self.bucket_cap_mb_list or [])]:
             if not 0 <= size < math.inf:
                 raise UsageError(f"a bucket's cap is {size!r} MiB, but it must be finite and >= 0.")
+
+    @property
+    def size(self) -> int:
+        return 1 if self.process_group is None else int(self.process_group.size())
 
     @property
     def caps(self) -> list[int]:
@@ -95,6 +100,7 @@ class Group:
     rank: int
     size: int
     ranks: list[int]
+    global_ranks: list[int]
     shared_memory: bool
     host: str = field(default_factory=lambda: os.environ.get("GRADSYNC_HOST", ""))
 
@@ -105,9 +111,8 @@ class Group:
             return None
         if not dist.is_gloo_available():
             raise UsageError("gradsync needs a PyTorch that was built with Gloo.")
-        store = dist.distributed_c10d._get_process_group_store(group)
-        ranks = sorted(dist.get_process_group_ranks(group))
-        return Group(store, group.rank(), group.size(), ranks, options.shared_memory)
+        store, ranks = _groups.store_of(group), _groups.global_ranks(group)
+        return Group(store, group.rank(), group.size(), sorted(ranks), ranks, options.shared_memory)
 
     connect = staticmethod(_gloo.connect)
 
@@ -128,8 +133,11 @@ class Setup:
     deadline: float
     hook: Any  # a HookRunner, or None
     overlap: bool
+    is_local_pass: Callable[[bool], bool]
     begin_step: Callable[[], None]
-    list_buffers: Callable[[], list[tuple[str, torch.Tensor, int]]]
-    end_step: Callable[[bool, bool], list[tuple[str, torch.Tensor, int]]]
+    check_pass: Callable[[], None]
+    list_buffers: Callable[[bool, bool], list[tuple[str, torch.Tensor, int]]]
+    while_waiting: Callable[[], None]
+    count_step: Callable[[], bool]
     after_step: Callable[[bool], None]
     take_added_mark: Callable[[int], bool]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from gradsync.errors import UsageError
+from gradsync.torch import _process
 from gradsync.torch._experts import expert_names
 
 
@@ -33,36 +34,63 @@ def sparse_tables(module: nn.Module) -> set[int]:
     return sparse - dense
 
 
+def _state_of(gradient: torch.Tensor | None) -> tuple[int, int] | None:
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
 class Structure:
-    """Raises once a module has a trainable parameter that nothing synchronises."""
+    """Follows a module's layers, and raises once a parameter that is new has got a gradient."""
 
     def __init__(self, module: nn.Module, known: Collection[torch.Tensor]) -> None:
         self._module = module
-        self._known = {id(p): p for p in known}
-        self._scan()
+        self._wrapped = list(known)  # so that their ids stay theirs
+        self._known = frozenset(map(id, known))
+        self._strangers: dict[int, tuple[str, nn.Parameter, tuple[int, int] | None]] = {}
+        self._scan(in_pass=False)
+
+    @property
+    def stranger_ids(self) -> Collection[int]:
+        return self._strangers.keys()
+
+    def know(self, ids: frozenset[int]) -> None:
+        """Only these are synchronised."""
+        self._known = ids
+        self._scan(in_pass=False)
 
     def _contents(self) -> list[Any]:
         return [item for table in self._tables for item in table.values()]
 
-    def _scan(self) -> None:
+    def _scan(self, in_pass: bool) -> None:
         self.layers = list(self._module.named_modules())
         self._tables = [t for _, m in self.layers for t in (m._parameters, m._modules)]
-        self._kept = self._contents()  # so that their ids stay theirs
+        self._kept = self._contents()
         self._ids = list(map(id, self._kept))
         # `functional_call` puts plain tensors in for a while. Their gradients flow on to others.
         self._strangers = {
-            name: p
+            id(p): self._strangers.get(id(p), (name, p, None if in_pass else _state_of(p.grad)))
             for name, p in parameters_of(self._module).items()
             if id(p) not in self._known and isinstance(p, nn.Parameter)
         }
 
-    def check(self) -> None:
+    def refresh(self, in_pass: bool = False) -> None:
         if list(map(id, self._contents())) != self._ids:
-            self._scan()
-        names = [name for name, p in self._strangers.items() if p.requires_grad]
-        if names:
+            self._scan(in_pass)
+
+    def check(self) -> None:
+        """After a backward pass. A gradient that a parameter came with does not count."""
+        self.refresh(in_pass=True)
+        strangers = self._strangers.values()
+        names = [n for n, p, before in strangers if _state_of(p.grad) not in (None, before)]
+        if names := [name for name in names if not self._is_another_wrappers(name)]:
             raise UsageError(
-                f"{names[0]!r} was added or replaced after the module was wrapped, so its gradient "
-                "would not be synchronised. Wrap the module again.",
+                f"{names[0]!r} has a gradient that nothing synchronises: it was added or replaced "
+                "after the module was wrapped, or was frozen and shared with another process "
+                "group. Wrap the module again.",
                 parameters=names,
             )
+
+    def _is_another_wrappers(self, name: str) -> bool:
+        """Whether it came later, and has a wrapper of its own."""
+        key = next(key for key, stranger in self._strangers.items() if stranger[0] == name)
+        is_new = all(id(p) != key for p in self._wrapped)
+        return is_new and any(key in engine.ids for engine in _process.engines())

@@ -36,6 +36,9 @@ class AutogradReducer final : public Listener {
     for (const auto& entry : self->table_.entries())
       nodes.push_back(entry.parameter.accumulator().get());
     self->listen_to_accumulators(std::move(nodes));
+    self->table_.on_new_accumulator([&owner = *self](std::size_t index, auto* node) {
+      owner.listen_to_accumulator(index, node);
+    });
     return self;
   }
 
@@ -59,25 +62,96 @@ class AutogradReducer final : public Listener {
   /// While off, passes only accumulate. It may be called at any time.
   void set_reducing(bool on) noexcept { reducing_ = on; }
 
-  /// Completes a step that a pass has left by throwing, and checks the parameters.
-  void prepare() {
-    const auto lock = enter("forward");
-    table_.require_attached();
+  /// Of several reducers on the same parameters, only one is `active`. If that one is on other
+  /// ranks, a pass through this one's outputs is refused. It may be called at any time.
+  void set_active(bool active, bool rival_has_other_ranks) noexcept {
+    set_listening(active);
+    refuses_outputs_ = !active && rival_has_other_ranks;
   }
 
-  /// Tells the next pass whether to reduce, and makes any pass through `outputs` count.
-  void note_forward(bool reduces, std::span<const at::Tensor> outputs) {
+  /// See `ReplicaCheck::turn_on`. All ranks must call it alike.
+  void check_replicas(bool equal_at_start) {
     const std::scoped_lock lock(mutex_);
-    choice_.note_forward(reduces);
-    progress_.note_forward();
-    for (const at::Tensor& output : outputs) listen_to_output(output);
+    replicas_.turn_on(equal_at_start);
   }
 
-  /// One with a closure has yet to compute the gradients that it will use.
-  void note_optimizer_step(bool has_closure) {
+  [[nodiscard]] bool checks_replicas() {
+    const std::scoped_lock lock(mutex_);
+    return replicas_.is_on();
+  }
+
+  void stop_checking_replicas() {
+    const std::scoped_lock lock(mutex_);
+    replicas_.turn_off();
+  }
+
+  /// Completes a step that a pass has left by throwing.
+  void prepare() { (void)enter("this call"); }
+
+  /// Before a forward with gradients: completes a step that a pass has left by throwing, and if the
+  /// forward `trains`, broadcasts buffers. It does nothing while another thread is in a step.
+  void before_forward(bool trains) {
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return;
+    finish_what_threw();
+    if (trains && !in_pass()) broadcast_buffers(From::forward, forwards_.any());
+  }
+
+  /// From the wait of another reducer: takes this rank's part in the buffers' broadcast.
+  void serve_broadcast() {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock) broadcast_buffers(From::elsewhere, true);
+  }
+  [[nodiscard]] const ForwardBroadcast& forward_broadcast() const noexcept { return broadcast_; }
+  [[nodiscard]] bool has_live_forward() { return forwards_.any(); }
+
+  /// Tells the next pass whether to reduce, and makes any pass through `outputs` count. It takes no
+  /// lock that a step holds. In backward it concerns only the nested passes through `outputs`.
+  void note_forward(bool reduces, std::span<const at::Tensor> outputs) {
+    if (!in_backward()) {
+      choice_.note_forward(reduces);
+      progress_.note_forward();
+    }
+    const auto forward = forwards_.add(reduces, in_backward());
+    for (const at::Tensor& output : outputs) listen_to_output(output, forward);
+  }
+
+  /// In backward, for a reducer that was made after the pass began.
+  void join_pass() {
+    const std::scoped_lock lock(mutex_);
+    choice_.note_forward(true);
+    (void)enlist();
+  }
+
+  /// What an optimizer that is about to step would use.
+  enum class Gradients : std::uint8_t {
+    none,      ///< It has none, or a closure that has yet to compute them.
+    new_ones,  ///< There has been a step since it last ran.
+    unknown,   ///< There has not.
+  };
+
+  /// Before an optimizer's step. Gradients that came from no step get one now, unless they are
+  /// local by `no_sync` or by `leaves_local`. Returns whether it has left them local for the
+  /// latter.
+  bool before_optimizer_step(Gradients gradients, bool leaves_local) {
     const auto lock = enter("an optimizer's step");
-    table_.require_attached();
-    progress_.note_optimizer_step(!has_closure && table_.any_gradient());
+    table_.require_no_stray_gradient();
+    const bool any = gradients != Gradients::none && table_.any_gradient();
+    const bool unsynced = any && (gradients == Gradients::unknown || progress_.had_local_pass()) &&
+                          reducing_ && !progress_.accumulated() && reducer_.size() > 1 &&
+                          !capture_.used() && !capture_.is_wanted();
+    if (unsynced && !leaves_local &&
+        unsynced_.claim_step(progress_.had_forward() || progress_.had_local_pass())) {
+      (void)step_without_pass(Stage::finish);
+    }
+    progress_.note_optimizer_step(any);
+    forwards_.clear();
+    return unsynced && leaves_local;
+  }
+
+  void after_optimizer_step() {
+    const std::scoped_lock lock(mutex_);
+    if (!in_pass() && !capture_.is_wanted()) replicas_.after_optimizer_step();
   }
 
   void set_weight(double weight) {
@@ -91,14 +165,15 @@ class AutogradReducer final : public Listener {
     const c10::InferenceMode ordinary(false);  // the gradients outlive the caller's mode
     const c10::NoGradGuard no_graph;
     if (capture_.is_wanted()) throw UsageError("a step with no backward pass cannot be captured.");
+    graph_is_kept_ = false;
     if (ending == Stage::join) {
-      table_.discard();
+      broadcast_buffers(From::joined_step, true);
+      backward_.begin_joined();
       finisher_.set_weight(as == Joined::zeros ? 1 : 0);
-      overlap_.begin_step(false);
-      finisher_.schedule(ending);
+      finisher_.schedule(ending, false);
     } else {
-      (void)choice_.take(true);
-      backward_.begin(true, false);
+      (void)choice_.take(true, Outputs::none);
+      begin(PassKind::step, false);
       end_pass(ending == Stage::abandon);
     }
     finisher_.complete();
@@ -150,14 +225,16 @@ class AutogradReducer final : public Listener {
                                                                : sum->memory().zeros();
   }
 
-  void broadcast(std::span<const NamedTensor> tensors, int root) {
+  void broadcast(std::vector<NamedTensor> tensors, int root) {
     const auto lock = enter("a broadcast");
-    state_.broadcast(tensors, root);
+    state_.broadcast(std::move(tensors), root);
+    replicas_.forget();
   }
 
-  void track(std::span<const NamedTensor> buffers) {
+  void track(std::vector<NamedTensor> buffers) {
     const auto lock = enter("tracking buffers");
-    state_.track(buffers);
+    broadcast_.set_due(any_default(buffers));
+    state_.track(std::move(buffers));
   }
 
   void rebase(std::span<const NamedTensor> buffers) {
@@ -177,6 +254,7 @@ class AutogradReducer final : public Listener {
   }
 
  private:
+  using From = ForwardBroadcast::From;
   using AnyReducer = Reducer<bucketing::Any, precision::Any, unused::KeepAbsent, backend::Any>;
 
   AnyReducer make_reducer(backend::Any backend) {
@@ -221,19 +299,84 @@ class AutogradReducer final : public Listener {
 
   [[nodiscard]] bool trains() const override { return table_.any_trained(); }
 
+  /// Collective.
+  bool any_default(std::span<const NamedTensor> tensors) {
+    std::uint64_t any = std::ranges::any_of(tensors, &NamedTensor::by_default) ? 1 : 0;
+    if (reducer_.size() > 1) access_.channel().combine_bits({&any, 1});
+    return any != 0;
+  }
+
+  void broadcast_buffers(From from, bool graph_lives) {
+    if (broadcast_.state() != ForwardBroadcast::State::due) return;
+    broadcast_.run(capture_.is_wanted() ? From::capture : from, graph_lives && !capture_.used(),
+                   progress_.steps());
+  }
+
+  PassKind choose_pass() {
+    const Outputs outputs = outputs_in_pass();
+    // Without outputs nobody can tell what other graphs there are.
+    graph_is_kept_ = outputs == Outputs::none || current_graph_task().keep_graph_;
+    const auto& is_local = settings_.front_end.is_local_pass;
+    const bool had_forward = choice_.had_forward();
+    if (outputs == Outputs::none && (reducing_ || had_forward) && is_local &&
+        is_local(had_forward)) {
+      return reducing_ ? PassKind::local : PassKind::accumulating;
+    }
+    return choice_.take(reducing_, outputs) ? PassKind::step : PassKind::accumulating;
+  }
+
   void begin_pass() override {
     finisher_.complete();
-    const bool reduces = choice_.take(reducing_);
+    forget_accumulations();
+    steps_owed_ = 0;
+    begin(choose_pass(), true);
+  }
+
+  void begin(PassKind kind, bool runs_backward) {
+    const bool reduces = kind == PassKind::step;
+    if (reduces && settings_.front_end.begin_step) settings_.front_end.begin_step();
+    if (reduces) broadcast_buffers(From::step, true);
     if (capture_.is_wanted()) {
       if (reduces) tables_.refuse_capture();
       capture_.begin(reduces, state_.memory());
     }
     try {
-      backward_.begin(reduces, true);
+      backward_.begin(kind, runs_backward);
+      if (reduces && !capture_.active()) replicas_.begin_step();
     } catch (...) {
       capture_.end();
       throw;
     }
+  }
+
+  // Passes that overlap in time share one step, but each that asked for a step gets one in the end,
+  // so that the number of steps does not depend on timing.
+
+  void begin_concurrent_pass() override {
+    if (choose_pass() == PassKind::step) add_step();
+  }
+
+  void reach(const ForwardPass& forward) override {
+    if (refuses_outputs_ && !in_pass()) {
+      throw UsageError(
+          "this backward pass belongs to a wrapper whose module has since had a forward through "
+          "another wrapper, on another process group. Finish one wrapper's passes first.");
+    }
+    const bool is_step = pass_.reduces || steps_owed_ > 0;
+    if (in_pass() && forward.in_backward && forward.reduces && !is_step) add_step();
+  }
+
+  void add_step() {
+    if (pass_.reduces || accumulating()) {
+      ++steps_owed_;
+    } else {
+      end_local_pass(false);
+      begin(PassKind::step, true);
+    }
+  }
+
+  void drop_accumulation(std::size_t index) override {
+    if (const auto& dense = table_.entries()[index].dense) dense->memory().drop_slot();
   }
 
   bool before_accumulation(std::size_t index, const at::Tensor& incoming, bool hooked) override {
@@ -245,6 +388,12 @@ class AutogradReducer final : public Listener {
   }
 
   void end_pass(bool threw) override {
+    if (!pass_.reduces) {
+      end_local_pass(threw);
+      if (steps_owed_ == 0) return;
+      --steps_owed_;
+      begin(PassKind::step, false);
+    }
     std::exception_ptr error;
     try {
       capture_.within([&] { backward_.end(threw); });
@@ -252,24 +401,38 @@ class AutogradReducer final : public Listener {
       error = std::current_exception();
     }
     const bool dropped = threw || backward_.incomplete() || error;
-    if (pass_.reduces) {
-      if (dropped) table_.discard();
-      finisher_.schedule(dropped ? Stage::abandon : Stage::finish);
-      // A GPU's communicators need one order on all ranks, including those that call `take_part`.
-      const bool takes_turns = settings_.shares_its_channel || is_gpu(pass_.device);
-      if (!takes_turns) finisher_.start();
-    } else {
-      if (dropped) table_.mark_incomplete();
-      capture_.within([&] { capture_.end(); });
+    if (dropped) table_.discard();
+    finisher_.schedule(dropped ? Stage::abandon : Stage::finish, graph_is_kept_ || forwards_.any());
+    // A GPU's communicators need one order on all ranks, including those that call `take_part`.
+    const bool takes_turns = settings_.shares_its_channel || is_gpu(pass_.device);
+    if (!takes_turns) finisher_.start();
+    if (error) std::rethrow_exception(error);
+  }
+
+  /// Of a pass that is no step.
+  void end_local_pass(bool threw) {
+    std::exception_ptr error;
+    try {
+      capture_.within([&] { backward_.end(threw); });
+    } catch (...) {
+      error = std::current_exception();
     }
+    if (threw || backward_.incomplete() || error) table_.mark_incomplete();
+    if (backward_.kind() == PassKind::local) unsynced_.after_local_pass();
+    capture_.within([&] { capture_.end(); });
     if (error) std::rethrow_exception(error);
   }
 
   void complete_pass(bool threw, bool alone) override {
     // A GPU's step goes on only while its caller waits, and later calls may come in any order.
-    const bool waits = !threw || settings_.shares_its_channel || capture_.active() ||
-                       (is_gpu(pass_.device) && !alone);
+    const bool waits = !threw || steps_owed_ > 0 || settings_.shares_its_channel ||
+                       capture_.active() || (is_gpu(pass_.device) && !alone);
     waits ? finisher_.complete() : finisher_.start();
+    for (int owed = std::exchange(steps_owed_, 0); owed > 0; --owed) {
+      begin(PassKind::step, false);
+      end_pass(threw);
+      finisher_.complete();
+    }
   }
 
   Settings settings_;
@@ -283,9 +446,20 @@ class AutogradReducer final : public Listener {
   CapturedPasses capture_{access_, pass_.device};
   SyncChoice choice_;
   LoopProgress progress_;
-  BackwardPass backward_{pass_, table_, overlap_, progress_, settings_};
-  StepFinisher finisher_{pass_, table_, state_, tables_, overlap_, capture_, progress_, settings_};
+  LiveForwards forwards_;
+  ForwardBroadcast broadcast_{access_.channel(), state_, pass_.device, settings_.front_end};
+  ReplicaCheck replicas_{table_, access_.channel(), pass_.device, progress_};
+  UnsyncedGradients unsynced_{table_};
+  BackwardPass backward_{pass_, table_, overlap_, progress_, replicas_, settings_};
+  StepFinisher finisher_{pass_,
+                         table_,
+                         {state_, broadcast_, tables_, overlap_, capture_, replicas_, unsynced_},
+                         progress_,
+                         settings_};
   std::atomic<bool> reducing_ = true;
+  std::atomic<bool> refuses_outputs_ = false;
+  bool graph_is_kept_ = false;  ///< The last pass may be followed by another through its graph.
+  int steps_owed_ = 0;
 };
 
 }  // namespace gradsync::detail::autograd

@@ -48,8 +48,10 @@ class Participant : public std::enable_shared_from_this<Participant> {
   /// The caller holds `mutex_`.
   [[nodiscard]] bool enlist();
 
-  /// The first pass has begun. `mutex_` is held, here and in the next two.
+  /// The first pass has begun. `mutex_` is held, here and in the next three.
   virtual void begin_pass() = 0;
+  /// Another thread has begun a pass of its own while ours is open.
+  virtual void begin_concurrent_pass() = 0;
   /// The last pass has ended. Each participant is told before any is asked to complete.
   virtual void end_pass(bool threw) = 0;
   /// After a pass that threw there is no caller to wait for, or to throw to. `alone` says that the
@@ -58,6 +60,12 @@ class Participant : public std::enable_shared_from_this<Participant> {
 
   [[nodiscard]] std::uint64_t serial() const noexcept { return serial_; }
   [[nodiscard]] bool in_pass() const noexcept { return open_; }
+
+  /// Whether this graph task is one of ours, and has not thrown.
+  [[nodiscard]] bool is_running(int task) const {
+    const auto found = std::ranges::find(tasks_, task, &Running::id);
+    return found != tasks_.end() && !found->failed();
+  }
 
   /// Outside backward: ends a pass that has thrown, if its task has not told us yet or never will.
   void end_orphaned_pass() {
@@ -261,6 +269,8 @@ inline bool Participant::enlist() {
     begin_pass();
     open_ = true;
     ++passes_;
+  } else if (task.reentrant_depth_ == 0 && std::ranges::any_of(tasks_, &Running::outermost)) {
+    begin_concurrent_pass();
   }
   Task::join(tasks_.emplace_back(Running{id, task.reentrant_depth_ == 0, task.future_result_}),
              *this);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -8,19 +9,27 @@
 
 namespace gradsync::detail::autograd {
 
+/// Which buffers are asked for.
+enum class Listing : std::uint8_t {
+  before_forward,  ///< Those under the default rule.
+  after_step,      ///< All that are not local.
+};
+
 /// What an `AutogradReducer` asks of the code that holds it: the Python wrapper, or
 /// `TorchReducer`. Each callback is optional.
 struct FrontEnd {
+  /// Whether a pass whose graph has none of the wrapper's outputs stays on this rank. It is told
+  /// whether the wrapper has had a forward since its last pass.
+  std::function<bool(bool had_forward)> is_local_pass{};
   /// Called as a step begins.
   std::function<void()> begin_step{};
+  /// Called when a step's backward pass has ended. If it throws, the step is abandoned.
+  std::function<void()> check_pass{};
   /// Runs when a step's result is in the gradients, or when the step has none.
   std::function<void(bool reduced)> after_step{};
-  /// Called as a step ends. It lists the buffers that `end_step` is going to return.
-  std::function<std::vector<NamedTensor>()> list_buffers{};
-  /// Called after a step that was reduced, with whether broadcasts come from this rank. It returns
-  /// the buffers to apply rules to. They may be copies of the listed ones, unless a CUDA graph
-  /// needs them `in_place`.
-  std::function<std::vector<NamedTensor>(bool is_root, bool in_place)> end_step{};
+  /// The buffers that are about to be written. If `graph_lives`, copies stand in for those that a
+  /// graph may have saved.
+  std::function<std::vector<NamedTensor>(Listing, bool graph_lives)> list_buffers{};
   /// Whether a kernel says that it has added to this parameter's main grad. It resets the mark.
   std::function<bool(std::size_t)> take_added_mark{};
   /// Throws the exception in flight in the form in which it should leave `backward`.

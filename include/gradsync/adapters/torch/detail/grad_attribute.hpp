@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/MemoryOverlap.h>
+
 #include <cstdint>
 #include <utility>
 
@@ -7,8 +9,9 @@
 
 namespace gradsync::detail::autograd {
 
-/// A gradient that the user sees in `.grad`: as a view of the reducer's memory, or as a copy.
-/// Between passes `.grad` is the truth, whatever the user has done to it.
+/// A gradient that the user sees in `.grad`. Between passes `.grad` is the truth, whatever the user
+/// has done to it. It is a view of the reducer's memory, unless the user could tell the difference
+/// from an ordinary tensor: then the result of that pass is copied into one.
 class GradAttribute final : public Gradient {
  public:
   GradAttribute(Pass& pass, ParamId id, at::Tensor parameter)
@@ -18,14 +21,30 @@ class GradAttribute final : public Gradient {
   [[nodiscard]] at::Tensor shown() const override { return grad(); }
 
   void begin_pass() override {
-    if (!memory_.is_view(grad())) memory_.clear();
+    const Pass& pass = memory_.pass();
+    copies_ = pass.mode == GradientMode::copy || pass.creates_graph ||
+              !memory_.layout().describes_gradient_of(parameter_);
+    if (copies_ && memory_.is_view(grad())) grad() = memory_.packed(grad());
+    if (!memory_.is_view(grad())) {
+      memory_.clear();
+      // The user expects the result in a tensor that was assigned, such as a part of a flat one.
+      copies_ =
+          copies_ || (grad().defined() && (grad().requires_grad() || is_held_elsewhere(grad())));
+      copies_ = memory_.is_kept() || copies_;
+    }
     if (grad().defined() && !memory_.held() && takes_gradients()) hand_over(nullptr);
     remember();
+  }
+
+  void sit_out() override {
+    memory_.clear();
+    copies_ = memory_.is_kept() || memory_.pass().mode == GradientMode::copy;
   }
 
   // Even an accumulation of no gradient counts: a function may have added to `.grad` itself, and
   // the user's hooks run.
   bool before_accumulation(const at::Tensor& incoming, bool hooked) override {
+    copies_ = copies_ || c10::GradMode::is_enabled();  // a nested pass may create a graph too
     if (!memory_.held()) return !hooked && intercept(incoming);
     if (memory_.launched()) {
       begin_late();
@@ -75,11 +94,15 @@ class GradAttribute final : public Gradient {
       grad() = memory_.view();
       return;
     }
-    const Layout& layout = memory_.layout();
-    const bool fits = grad().defined() && !grad().requires_grad() && layout.describes(grad());
-    if (!fits) grad() = layout.empty(memory_.view().options());
-    grad().copy_(memory_.view());
-    memory_.note_dropped();
+    const bool fits = grad().defined() && is_plain(grad()) &&
+                      grad().sizes() == parameter_.sizes() &&
+                      grad().scalar_type() == memory_.view().scalar_type() &&
+                      at::has_internal_overlap(grad()) != at::MemOverlap::Yes &&
+                      !grad()._is_zerotensor() && !grad().is_inference();
+    if (!fits) grad() = Layout(parameter_).empty(memory_.view().options());
+    // After `create_graph` it keeps this rank's graph, and has the mean's values.
+    if (!memory_.is_view(grad())) grad().detach().copy_(memory_.view());
+    if (memory_.pass().mode == GradientMode::copy) memory_.note_dropped();
   }
 
   void discard() override {
@@ -98,9 +121,7 @@ class GradAttribute final : public Gradient {
   };
 
   [[nodiscard]] at::Tensor& grad() const { return parameter_.mutable_grad(); }
-  [[nodiscard]] bool is_view_mode() const noexcept {
-    return memory_.pass().mode == GradientMode::view;
-  }
+  [[nodiscard]] bool is_view_mode() const noexcept { return !copies_; }
 
   /// While accumulating, autograd keeps what the reducer has no memory for, or need not have yet.
   [[nodiscard]] bool takes_gradients() const {
@@ -163,9 +184,14 @@ class GradAttribute final : public Gradient {
     if (is_view_mode()) {
       grad() = memory_.view();
     } else if (const at::Tensor early = std::exchange(early_, {}); early.defined()) {
-      const c10::NoGradGuard no_graph;
-      grad() = grad().defined() ? memory_.packed(early).add(memory_.packed(grad())) : early;
+      grad() = grad().defined() ? with_late_part(early) : early;
     }
+  }
+
+  /// In the same tensor where autograd would have kept that.
+  [[nodiscard]] at::Tensor with_late_part(const at::Tensor& early) const {
+    if (early.requires_grad() || grad().requires_grad()) return early.to_dense().add(grad());
+    return memory_.packed(early).add_(memory_.packed(grad()));
   }
 
   void note_race() {
@@ -191,7 +217,8 @@ class GradAttribute final : public Gradient {
   const void* seen_ = nullptr;  ///< Which tensor `.grad` was when we last saw it.
   std::int64_t seen_version_ = 0;
   Accumulation accumulation_ = Accumulation::none;
-  at::Tensor early_;  ///< In copy mode: `.grad` from before a late accumulation.
+  bool copies_ = false;  ///< In this pass `.grad` is an ordinary tensor.
+  at::Tensor early_;     ///< If so: `.grad` from before a late accumulation.
 };
 
 }  // namespace gradsync::detail::autograd

@@ -20,6 +20,9 @@ class Gradient {
   /// Before a pass: makes the reducer hold what the user has left.
   virtual void begin_pass() = 0;
 
+  /// In place of `begin_pass`: this rank contributes nothing to the parameter's gradient.
+  virtual void sit_out() { memory().clear(); }
+
   /// Before autograd accumulates `incoming`. `hooked` says that the user has hooks there. Returns
   /// whether it has taken the gradient, so that autograd must not.
   virtual bool before_accumulation(const at::Tensor& incoming, bool hooked) = 0;

@@ -1,14 +1,23 @@
 #pragma once
 
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/variable.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "gradsync/adapters/torch/detail/kept_gradient.hpp"
 #include "gradsync/adapters/torch/detail/pass.hpp"
 
 namespace gradsync::detail::autograd {
+
+/// Whether anything but one reference to the tensor can reach its memory.
+inline bool is_held_elsewhere(const at::Tensor& tensor, std::size_t storage_references = 1) {
+  return !torch::autograd::impl::is_tensor_stealable(tensor) ||
+         (tensor.has_storage() && tensor.storage().use_count() > storage_references);
+}
 
 /// One parameter's gradient inside the reducer, seen as a tensor: it hands tensors to the reducer,
 /// opens its slot, and keeps a view of its memory.
@@ -122,6 +131,36 @@ class GradientMemory {
     held_ = false;
   }
 
+  /// For a time when `view` is not the user's gradient: whether the user still holds an earlier one
+  /// in this memory. If so, no view of it may be shown, and a step moves the holder aside.
+  bool is_kept() {
+    const bool only_ours =
+        view_.defined() && view_.has_storage() &&
+        view_.storage().unsafeGetStorageImpl() == storage_.unsafeGetStorageImpl() &&
+        !is_held_elsewhere(view_, 2);
+    if (storage_ && !only_ours) {
+      if (!kept_) kept_ = std::make_unique<KeptGradient>();
+      if (!kept_->exists()) kept_->watch(storage_, address_, owner_);
+      view_.reset();
+      storage_ = {};
+      owner_.reset();
+    }
+    if (kept_ && !kept_->exists()) kept_.reset();
+    if (!kept_ || !pass_->reduces) return kept_ != nullptr;
+    kept_->move_aside();
+    pass_->any_aside = true;
+    release();
+    return true;
+  }
+
+  /// After a step whose result has been copied out.
+  void restore_kept() {
+    if (!kept_ || !kept_->is_aside()) return;
+    kept_->move_back();
+    release();
+    if (view_.defined() && kept_->address() != address_) kept_.reset();  // the reducer has moved
+  }
+
   /// After a step: points `view` at the result. Returns whether there is one.
   bool take_result() {
     held_ = pass_->reducer->has_gradient(id_);
@@ -134,11 +173,19 @@ class GradientMemory {
   }
 
  private:
+  /// Like `clear`, and orders the reducer's next use of the memory after our own.
+  void release() {
+    held_ = false;
+    pass_->reducer->clear(id_, pass_->stream());
+  }
+
   void attach(View memory) {
     if (memory.count == 0) memory.data = nullptr;
     if (memory.data == address_ && is_view(view_)) return;
     address_ = memory.data;
-    view_ = layout_.over(memory, pass_->reducer->storage(id_), options(sum_type_));
+    owner_ = pass_->reducer->storage(id_);
+    view_ = layout_.over(memory, owner_, options(sum_type_));
+    storage_ = address_ == nullptr ? c10::Storage() : view_.storage();
   }
 
   [[nodiscard]] at::TensorOptions options(at::ScalarType type) const {
@@ -148,7 +195,10 @@ class GradientMemory {
   Pass* pass_;
   ParamId id_;
   at::Tensor view_;
-  const void* address_ = nullptr;
+  c10::Storage storage_;  ///< Of the last view, wherever the user has pointed that since.
+  void* address_ = nullptr;
+  Owner owner_;
+  std::unique_ptr<KeptGradient> kept_;
   at::ScalarType type_;
   at::ScalarType sum_type_;
   bool held_ = false;

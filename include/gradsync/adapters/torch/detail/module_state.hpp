@@ -13,6 +13,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,8 @@ struct NamedTensor {
   std::string name;
   at::Tensor tensor;
   BufferRule rule = BufferRule::broadcast;
+  /// The user has named no rule for it. If the ranks differ in its shape, it is left alone.
+  bool by_default = false;
 };
 
 /// Runs `work` on the channel's stream, in between what is on PyTorch's stream and what will be.
@@ -41,14 +44,14 @@ inline void on_channel(Channel& channel, at::Device device, const std::function<
 /// The tensors' names, shapes, types and rules. It borrows them.
 inline Manifest manifest_of_tensors(std::span<const NamedTensor> tensors) {
   Manifest manifest;
-  for (const auto& [name, tensor, rule] : tensors) {
+  for (const auto& [name, tensor, rule, by_default] : tensors) {
     Hash hash;
     hash.add(name).add(static_cast<std::uint64_t>(tensor.scalar_type()));
     for (const std::int64_t extent : tensor.sizes()) hash.add(static_cast<std::uint64_t>(extent));
     manifest.hashes.push_back(hash.add(static_cast<std::uint64_t>(rule)).value());
   }
   manifest.describe = [tensors](std::size_t i) {
-    const auto& [name, tensor, rule] = tensors[i];
+    const auto& [name, tensor, rule, by_default] = tensors[i];
     return Manifest::Entry{
         cat(quote(name), " ", shape_text(tensor.sizes().vec()), " ",
             c10::toString(tensor.scalar_type()), " with the rule ", name_of(rule)),
@@ -62,16 +65,47 @@ inline void require_alike(Channel& channel, std::span<const NamedTensor> tensors
   require_same(channel, manifest_of_tensors(tensors));
 }
 
+inline std::uint64_t fingerprint_of(std::span<const NamedTensor> tensors) {
+  return tensors.empty() ? 0 : manifest_of_tensors(tensors).hash();
+}
+
+/// Collective: leaves out the tensors under the default rule that not every rank has in one shape,
+/// and puts the rest of those in rank 0's order. Throws `MismatchError` if the others differ.
+inline std::vector<NamedTensor> common_tensors(Channel& channel, std::vector<NamedTensor> mine) {
+  const std::vector<std::uint64_t> hashes = manifest_of_tensors(mine).hashes;
+  std::vector<NamedTensor> common;
+  std::unordered_map<std::uint64_t, std::size_t> optional;
+  std::vector<std::uint64_t> first;
+  for (std::size_t i = 0; i < mine.size(); ++i) {
+    if (!mine[i].by_default) {
+      common.push_back(std::move(mine[i]));
+    } else if (optional.emplace(hashes[i], i).second && channel.rank() == 0) {
+      first.push_back(hashes[i]);
+    }
+  }
+  require_alike(channel, common);
+  first.resize(gather(channel, first.size()).front());
+  if (first.empty()) return common;
+  channel.combine_bits(first);
+  std::vector<std::uint64_t> lacking(first.size());
+  for (std::size_t i = 0; i < first.size(); ++i) lacking[i] = optional.contains(first[i]) ? 0 : 1;
+  channel.combine_bits(lacking);
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    if (lacking[i] == 0) common.push_back(std::move(mine[optional.at(first[i])]));
+  }
+  return common;
+}
+
 /// Keeps a module's state the same on all ranks.
 class ModuleState {
  public:
   ModuleState(Channel& channel, at::Device device) : channel_(channel), device_(device) {}
 
   /// Collective: copies the root's values, and counts changes from there.
-  void broadcast(std::span<const NamedTensor> tensors, int root) {
+  void broadcast(std::vector<NamedTensor> tensors, int root) {
     if (channel_.size() == 1) return;
     channel_.label({"the broadcast of the module's state", Activity::no_step});
-    check(tensors);
+    keep_common(tensors, !all_agree(channel_, fingerprint_of(tensors)));
     copy_from(root, tensors, [](BufferRule /*rule*/) { return true; });
     on_summed(tensors, true, [&] { sums_->remember(); });
   }
@@ -81,20 +115,16 @@ class ModuleState {
     on_summed(buffers, false, [&] { sums_->remember(); });
   }
 
-  /// Returns a fingerprint of the buffers, for the step record.
-  std::uint64_t announce(std::span<const NamedTensor> buffers) {
-    return announced_ = fingerprint(buffers);
+  /// Collective: copies the root's values. The ranks have found out whether their lists `differ`.
+  void copy_common(std::vector<NamedTensor> buffers, int root, bool differ) {
+    keep_common(buffers, differ);
+    copy_from(root, buffers, [](BufferRule /*rule*/) { return true; });
   }
 
   /// Collective: applies each buffer's rule after a step whose record has compared the buffers.
-  void apply_rules(std::span<const NamedTensor> buffers, const StepReport& step, bool differ) {
+  void apply_rules(std::vector<NamedTensor> buffers, const StepReport& step, bool differ) {
     channel_.label({"the module's buffers", step.step});
-    if (fingerprint(buffers) != announced_) {
-      throw UsageError("the module's buffers changed their sizes while a step was ending.",
-                       {step.step});
-    }
-    if (differ) require_alike(channel_, buffers);  // for its message
-    for (const NamedTensor& one : buffers) require_plain(one.name, one.tensor);
+    keep_common(buffers, differ);
     const int root = first_rank_with_data(step, channel_.size());
     copy_from(root, buffers, [](BufferRule rule) { return rule == BufferRule::broadcast; });
     on_summed(buffers, true, [&] { sums_->reduce(root); });
@@ -104,9 +134,9 @@ class ModuleState {
   [[nodiscard]] Owner memory() const noexcept { return sums_; }
 
   /// Collective: begins to count changes.
-  void track(std::span<const NamedTensor> buffers) {
+  void track(std::vector<NamedTensor> buffers) {
     if (channel_.size() == 1) return;
-    check(buffers);
+    keep_common(buffers, !all_agree(channel_, fingerprint_of(buffers)));
     on_summed(buffers, true, [] {});
   }
 
@@ -141,12 +171,8 @@ class ModuleState {
     std::vector<std::pair<at::Tensor, at::Tensor>> pairs_;
   };
 
-  static std::uint64_t fingerprint(std::span<const NamedTensor> buffers) {
-    return buffers.empty() ? 0 : manifest_of_tensors(buffers).hash();
-  }
-
-  void check(std::span<const NamedTensor> tensors) {
-    require_alike(channel_, tensors);
+  void keep_common(std::vector<NamedTensor>& tensors, bool differ) {
+    if (differ) tensors = common_tensors(channel_, std::move(tensors));
     for (const NamedTensor& one : tensors) require_plain(one.name, one.tensor);
   }
 
@@ -155,7 +181,7 @@ class ModuleState {
     StagedCopies staged(device_);
     std::vector<View> views;
     std::size_t bytes = 0;
-    for (const auto& [name, tensor, rule] : tensors) {
+    for (const auto& [name, tensor, rule, by_default] : tensors) {
       if (!wanted(rule)) continue;
       bytes += views.emplace_back(staged.view(tensor, tensor.scalar_type()).reinterpret(DType::u8))
                    .count;
@@ -175,7 +201,7 @@ class ModuleState {
   void on_summed(std::span<const NamedTensor> buffers, bool collective, Work work) {
     StagedCopies staged(device_);
     std::vector<ModuleBuffer> now;
-    for (const auto& [name, tensor, rule] : buffers) {
+    for (const auto& [name, tensor, rule, by_default] : buffers) {
       if (rule != BufferRule::mean && rule != BufferRule::sum_of_changes) continue;
       const at::ScalarType type = tensor.scalar_type();
       const bool integral = c10::isIntegralType(type, true);
@@ -205,7 +231,6 @@ class ModuleState {
 
   Channel& channel_;
   at::Device device_;
-  std::uint64_t announced_ = 0;
   std::vector<ModuleBuffer> summed_;
   std::shared_ptr<BufferSums> sums_;
 };

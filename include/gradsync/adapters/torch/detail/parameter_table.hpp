@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -39,7 +40,7 @@ class ParameterTable {
                              !tensor.is_inference();
       Entry& entry = entries_.emplace_back(
           Entry{{member, trainable ? accumulator_of(tensor) : NodePointer()}, nullptr});
-      entry.parameter.require_attached();
+      if (!trainable && tensor.requires_grad()) entry.parameter.refuse_gradient();
       if (!trainable) continue;
       if (member.sparse && pass.mode != GradientMode::main_grad) {
         tables_.push_back({member.name, tensor});
@@ -96,8 +97,23 @@ class ParameterTable {
              [&](std::size_t i) { return order_[arrivals_ + i]; });
   }
 
-  void require_attached() {
-    sweep([](const Entry& entry, std::size_t /*index*/) { entry.parameter.require_attached(); });
+  /// `listen(index, node)` will be called for each accumulator that takes the place of another.
+  void on_new_accumulator(std::function<void(std::size_t, torch::autograd::Node*)> listen) {
+    listen_ = std::move(listen);
+  }
+
+  /// Follows what was done to a parameter. Returns whether the reducer can take its gradient.
+  bool refresh(std::size_t index) {
+    ParameterWatch& parameter = entries_[index].parameter;
+    if (parameter.refresh()) listen_(index, parameter.accumulator().get());
+    return parameter.fits();
+  }
+
+  /// Throws if a parameter has a gradient that the reducer cannot take.
+  void require_no_stray_gradient() {
+    sweep([&](const Entry& entry, std::size_t index) {
+      if (!refresh(index)) entry.parameter.require_no_stray_gradient();
+    });
   }
 
   [[nodiscard]] bool any_trained() const {
@@ -169,6 +185,7 @@ class ParameterTable {
   }
 
   std::vector<Entry> entries_;
+  std::function<void(std::size_t, torch::autograd::Node*)> listen_;
   std::vector<NamedTensor> tables_;
   std::vector<Parameter> described_;
   std::vector<std::size_t> positions_;

@@ -25,7 +25,7 @@ class ParameterWatch {
   ParameterWatch(const NamedParameter& member, NodePointer accumulator)
       : tensor_(member.tensor),
         accumulator_(std::move(accumulator)),
-        layout_(accumulator_ ? Layout(tensor_) : Layout()),
+        sizes_(accumulator_ ? tensor_.sizes() : at::IntArrayRef()),
         name_(member.name) {}
 
   [[nodiscard]] const at::Tensor& tensor() const noexcept { return tensor_; }
@@ -33,25 +33,40 @@ class ParameterWatch {
   /// Null for a parameter that can never be trained here.
   [[nodiscard]] const NodePointer& accumulator() const noexcept { return accumulator_; }
 
-  /// Throws if its gradient would no longer reach us, or fit. PyTorch gives a parameter a new
-  /// accumulator when its dtype or device changes.
-  void require_attached() const {
+  /// Looks at the parameter again. PyTorch gives it a new accumulator whenever its dtype or device
+  /// changes, also if that is undone. Returns whether it has taken such a one, which needs hooks.
+  bool refresh() {
     if (values_ != nullptr && tensor_.const_data_ptr() != values_) {
       refuse(
           "was given other memory, so check_replicas_every cannot read it. Copy into it instead.");
     }
-    if (!tensor_.requires_grad()) return;
+    fits_ = accumulator_ && tensor_.scalar_type() == type_ && tensor_.device() == device_ &&
+            tensor_.sizes() == at::IntArrayRef(sizes_);
+    if (!fits_ || !tensor_.requires_grad() || !tensor_.is_leaf() ||
+        torch::autograd::impl::try_get_grad_accumulator(tensor_) == accumulator_) {
+      return false;
+    }
+    accumulator_ = accumulator_of(tensor_);
+    return true;
+  }
+
+  /// As of `refresh`: whether the reducer can take its gradient.
+  [[nodiscard]] bool fits() const noexcept { return fits_; }
+
+  /// Throws if it has a gradient that the reducer cannot take.
+  void require_no_stray_gradient() const {
+    if (!fits_ && tensor_.requires_grad() && tensor_.mutable_grad().defined()) refuse_gradient();
+  }
+
+  [[noreturn]] void refuse_gradient() const {
     if (!accumulator_) {
       refuse(
-          "needs a gradient, but only dense floating-point parameters on the device of the "
-          "others can have one. Freeze it, or put it on the ignore list.");
+          "needs a gradient, but only dense floating-point parameters can have one, and the input "
+          "module must be on the same type of devices. Freeze it, or put it on the ignore list.");
     }
-    if (torch::autograd::impl::try_get_grad_accumulator(tensor_) != accumulator_ ||
-        !(layout_.describes(tensor_) || Layout(tensor_) == layout_)) {
-      refuse(
-          "has changed its device, dtype, shape or memory format since the module was wrapped. "
-          "Convert the module first, or wrap it again.");
-    }
+    refuse(
+        "has changed its device, dtype or shape since the module was wrapped. Convert the module "
+        "first, or wrap it again.");
   }
 
   /// The address of its values, which must not change from now on. Null if they are not
@@ -59,7 +74,7 @@ class ParameterWatch {
   void* lock_address() {
     const bool same_type =
         tensor_.grad_dtype().value_or(tensor_.scalar_type()) == tensor_.scalar_type();
-    if (same_type && layout_.describes(tensor_)) values_ = view_of(tensor_).data;
+    if (same_type && Layout(tensor_).describes(tensor_)) values_ = view_of(tensor_).data;
     return values_;
   }
 
@@ -98,7 +113,10 @@ class ParameterWatch {
   void* values_ = nullptr;
   std::int64_t version_ = 0;
   int steps_frozen_ = tensor_.requires_grad() ? 0 : patience;
-  Layout layout_;
+  at::ScalarType type_ = tensor_.scalar_type();
+  at::Device device_ = tensor_.device();
+  bool fits_ = static_cast<bool>(accumulator_);
+  at::DimVector sizes_;
   std::string name_;
 };
 

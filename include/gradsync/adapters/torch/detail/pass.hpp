@@ -24,6 +24,8 @@ struct Pass {
   GradientMode mode = GradientMode::view;
   bool reduces = false;  ///< Otherwise the pass only accumulates.
   bool ordered = false;  ///< Another collective can make a bucket leave before it is ready.
+  bool creates_graph = false;
+  bool any_aside = false;  ///< A `KeptGradient` has to be moved back after the step.
   DeferredSources deferred{};
   /// A parameter whose `.grad` was written to when its bucket may have been in flight.
   std::optional<ParamId> raced{};

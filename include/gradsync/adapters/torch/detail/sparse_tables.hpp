@@ -26,7 +26,7 @@ class SparseTables {
     require_alike(channel, tables);
     if (tables.empty()) return;
     std::vector<Parameter> described;
-    for (const auto& [name, table, rule] : tables) {
+    for (const auto& [name, table, rule, by_default] : tables) {
       Shape shape = table.sizes().vec();
       if (table.is_complex()) shape.push_back(2);
       described.push_back({name, shape, *floating_type(table.scalar_type())});

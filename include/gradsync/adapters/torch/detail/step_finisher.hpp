@@ -7,10 +7,12 @@
 #include <vector>
 
 #include "gradsync/adapters/torch/detail/captured_passes.hpp"
+#include "gradsync/adapters/torch/detail/forward_broadcast.hpp"
 #include "gradsync/adapters/torch/detail/overlap.hpp"
 #include "gradsync/adapters/torch/detail/parameter_table.hpp"
+#include "gradsync/adapters/torch/detail/replica_check.hpp"
 #include "gradsync/adapters/torch/detail/sparse_tables.hpp"
-#include "gradsync/adapters/torch/detail/training_loop.hpp"
+#include "gradsync/adapters/torch/detail/unsynced_gradients.hpp"
 
 namespace gradsync::detail::autograd {
 
@@ -22,17 +24,20 @@ class StepFinisher {
   /// What is due.
   enum class Stage : std::uint8_t { nothing, finish, abandon, join, wait };
 
-  StepFinisher(Pass& pass, ParameterTable& table, ModuleState& state, SparseTables& tables,
-               Overlap& overlap, CapturedPasses& capture, LoopProgress& progress,
+  /// What has a part in a step's record, or in its result.
+  struct Parts {
+    ModuleState& state;
+    ForwardBroadcast& broadcast;
+    SparseTables& tables;
+    Overlap& overlap;
+    CapturedPasses& capture;
+    ReplicaCheck& replicas;
+    UnsyncedGradients& unsynced;
+  };
+
+  StepFinisher(Pass& pass, ParameterTable& table, Parts parts, LoopProgress& progress,
                const Settings& settings)
-      : pass_(pass),
-        table_(table),
-        state_(state),
-        tables_(tables),
-        overlap_(overlap),
-        capture_(capture),
-        progress_(progress),
-        settings_(settings) {}
+      : pass_(pass), table_(table), parts_(parts), progress_(progress), settings_(settings) {}
 
   [[nodiscard]] bool idle() const noexcept { return stage_ == Stage::nothing; }
   [[nodiscard]] bool has_report() const noexcept { return has_report_; }
@@ -42,8 +47,11 @@ class StepFinisher {
     weight_ = weight;
   }
 
-  /// A pass has ended, and its step is to end in this way.
-  void schedule(Stage ending) noexcept { stage_ = ending; }
+  /// A pass has ended, and its step is to end in this way. A graph that lives may use buffers.
+  void schedule(Stage ending, bool graph_lives) noexcept {
+    stage_ = ending;
+    graph_lives_ = graph_lives;
+  }
 
   /// Launches the rest of a scheduled step.
   void start() {
@@ -51,10 +59,7 @@ class StepFinisher {
     const Stage ending = std::exchange(stage_, Stage::wait);
     ReducerBase& reducer = *pass_.reducer;
     or_fail([&] {
-      const bool lists =
-          settings_.front_end.list_buffers && ending != Stage::abandon && reducer.size() > 1;
-      const std::uint64_t buffers = lists ? state_.announce(settings_.front_end.list_buffers()) : 0;
-      pass_.access->set_note({buffers, overlap_.before_finish()});
+      pass_.access->set_note(note_for(ending));
       if (ending == Stage::join) {
         reducer.start_joined(weight_ > 0 ? Joined::zeros : Joined::excluded, pass_.stream());
       } else if (ending == Stage::abandon) {
@@ -68,50 +73,78 @@ class StepFinisher {
   /// Starts a scheduled step if need be, waits for it, and shows its result.
   void complete() {
     if (idle()) return;
-    std::exception_ptr drift;
-    capture_.within([&] {
+    std::exception_ptr verdict;  // of a step that is complete on every rank
+    parts_.capture.within([&] {
       start();
       stage_ = Stage::nothing;
       or_fail([&] {
         try {
           pass_.reducer->wait(pass_.stream());
-        } catch (const DriftError&) {  // the step itself is complete, on every rank
-          drift = std::current_exception();
+        } catch (const DriftError&) {
+          verdict = std::current_exception();
         }
         const StepReport& report = pass_.reducer->report();
-        publish(report);
-        if (const auto& tell = settings_.front_end.after_step) tell(report.outcome == Outcome::reduced);
+        const CombinedNote note = pass_.access->combined_note();
+        publish(report, note);
+        restore_kept();
+        parts_.broadcast.set_due((note.flags & flag::has_default_buffers) != 0);
+        if (auto drift = parts_.replicas.judge(note, report)) verdict = std::move(drift);
+        if (!verdict) verdict = UnsyncedGradients::judge(note, report.step);
+        const auto& tell = settings_.front_end.after_step;
+        if (tell) tell(report.outcome == Outcome::reduced);
       });
-      capture_.end();
+      parts_.capture.end();
     });
-    if (drift) std::rethrow_exception(drift);
+    if (verdict) std::rethrow_exception(verdict);
   }
 
  private:
+  AdapterNote note_for(Stage ending) {
+    const bool captures = parts_.capture.active();
+    const auto& list = settings_.front_end.list_buffers;
+    buffers_.clear();
+    if (list && ending != Stage::abandon && pass_.reducer->size() > 1) {
+      // A CUDA graph needs them in place.
+      buffers_ = list(Listing::after_step, graph_lives_ && !parts_.capture.used());
+    }
+    AdapterNote note{fingerprint_of(buffers_), parts_.overlap.before_finish()};
+    if (std::ranges::any_of(buffers_, &NamedTensor::by_default)) {
+      note.flags |= flag::has_default_buffers;
+    }
+    parts_.replicas.write(note, ending == Stage::join, !captures);
+    parts_.unsynced.write(note, ending == Stage::finish && weight_ > 0);
+    return note;
+  }
+
+  void restore_kept() {
+    if (!std::exchange(pass_.any_aside, false)) return;
+    table_.for_each_dense([](Gradient& gradient) { gradient.memory().restore_kept(); });
+  }
+
   template <class Work>
   void or_fail(Work work) {
     try {
       work();
     } catch (...) {
       stage_ = Stage::nothing;
-      overlap_.leave();
+      parts_.overlap.leave();
       table_.discard();
       // Peers may be in a collective that this rank will now never join.
-      const bool goes_on = capture_.active() && pass_.access->was_rejected();
+      const bool goes_on = parts_.capture.active() && pass_.access->was_rejected();
       if (!goes_on) pass_.access->channel().fail(std::current_exception());
-      capture_.end();
+      parts_.capture.end();
       throw;
     }
   }
 
-  void publish(const StepReport& report) {
+  void publish(const StepReport& report, const CombinedNote& note) {
+    std::vector<NamedTensor> buffers = std::exchange(buffers_, {});
     const Channel& channel = pass_.access->channel();
     const bool reduced = report.outcome == Outcome::reduced;
     const double weight = std::exchange(weight_, 1);
     progress_.end_step(reduced);
     has_report_ = true;
-    const CombinedNote note = pass_.access->combined_note();
-    overlap_.after_step(report, note.flags);
+    parts_.overlap.after_step(report, note.flags);
     if (settings_.finish_hook) {
       settings_.finish_hook(*pass_.reducer, table_.tables(), weight);
       // What a hook has done to the parameters is part of this step, and may differ by rank.
@@ -126,25 +159,19 @@ class StepFinisher {
     if (!reduced) return table_.discard();
     table_.for_each_dense([](Gradient& gradient) { gradient.publish(); });
     if (pass_.mode == GradientMode::copy) pass_.reducer->clear(pass_.stream());
-    if (!settings_.hook_takes_tables) tables_.reduce(weight, report.step);
+    if (!settings_.hook_takes_tables) parts_.tables.reduce(weight, report.step);
     if (channel.size() == 1) return;
-    std::vector<NamedTensor> buffers;
-    if (settings_.front_end.end_step) {
-      const bool is_root = channel.rank() == first_rank_with_data(report, channel.size());
-      buffers = settings_.front_end.end_step(is_root, capture_.used());
-    }
-    state_.apply_rules(buffers, report, note.fingerprints_differ);
+    parts_.state.apply_rules(std::move(buffers), report, note.fingerprints_differ);
   }
 
   Pass& pass_;
   ParameterTable& table_;
-  ModuleState& state_;
-  SparseTables& tables_;
-  Overlap& overlap_;
-  CapturedPasses& capture_;
+  Parts parts_;
   LoopProgress& progress_;
   const Settings& settings_;
   Stage stage_ = Stage::nothing;
+  std::vector<NamedTensor> buffers_;  ///< Those that the record has announced.
+  bool graph_lives_ = false;
   double weight_ = 1;
   bool has_report_ = false;
 };

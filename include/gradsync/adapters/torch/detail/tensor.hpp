@@ -101,6 +101,11 @@ class Layout {
     return !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor();
   }
 
+  /// Whether the parameter's gradient would still have this layout.
+  [[nodiscard]] bool describes_gradient_of(const at::Tensor& parameter) const {
+    return describes(parameter) || Layout(parameter) == *this;
+  }
+
   [[nodiscard]] at::Tensor empty(const at::TensorOptions& options) const {
     return at::empty_strided(sizes_, strides_, options);
   }

@@ -1,78 +1,92 @@
 #pragma once
 
-// What the user's loop has done between backward passes, and what follows from that.
-
+#include <atomic>
 #include <cstdint>
+#include <optional>
 #include <utility>
+
+#include "gradsync/adapters/torch/detail/sync_choice.hpp"
 
 namespace gradsync::detail::autograd {
 
-/// Decides whether a backward pass reduces. As in PyTorch's DDP, `no_sync` takes effect in forward.
-/// A pass with no forward since the last one goes by the switch as it stands.
-class SyncChoice {
- public:
-  void note_forward(bool reduces) noexcept {
-    last_ = reduces ? Forward::reducing : Forward::accumulating;
-    any_reducing_ |= reduces;
-  }
-
-  bool take(bool switched_on) noexcept {
-    const bool any_reducing = std::exchange(any_reducing_, false);
-    switch (std::exchange(last_, Forward::none)) {
-      case Forward::reducing: return true;
-      case Forward::accumulating: return switched_on && any_reducing;
-      case Forward::none: break;
-    }
-    return switched_on;
-  }
-
- private:
-  enum class Forward : std::uint8_t { none, reducing, accumulating };
-
-  Forward last_ = Forward::none;
-  bool any_reducing_ = false;
-};
-
-/// A step's tag: what this rank has done with the step before. If one rank has run its optimizer
-/// while another is still adding to the same gradients, their backward passes have slipped apart.
-/// So have they if one has run it on gradients that no step has just produced.
+/// What the user's loop has done since the last step.
 class LoopProgress {
  public:
-  void note_update() noexcept { updated_ = true; }
-  void note_accumulation() noexcept { went_on_ = true; }
-  /// A forward pass before the optimizer's step need not belong to the next batch.
-  void note_forward() noexcept { went_on_ |= optimized_; }
-  /// Optimizers that run one after another count once, since ranks may have different numbers.
-  void note_optimizer_step(bool with_gradients) noexcept {
-    updated_ = optimized_ = true;
-    if (with_gradients && std::exchange(went_on_, false)) ++local_updates_;
-  }
-  /// For optimizers that leave no other trace, such as `p.data -= ...`.
-  void note_cleared() noexcept { cleared_ = true; }
-  [[nodiscard]] bool updated_without_clearing() const noexcept {
-    return had_result_ && updated_ && !cleared_;
+  /// It may come from any thread, without the reducer's lock.
+  void note_forward() noexcept { had_forward_ = true; }
+
+  void note_pass(PassKind kind) noexcept {
+    since_.went_on = true;
+    (kind == PassKind::local ? since_.local_pass : since_.accumulated) = true;
   }
 
-  /// After a step with no result, ranks need not agree on whether to run their optimizers.
-  [[nodiscard]] std::uint64_t tag() const noexcept {
-    const std::uint64_t local = 3 * local_updates_;
-    if (!had_result_) return local;
-    if (updated_) return local + 1;
-    return local + (cleared_ ? 2 : 0);
+  /// A parameter was written to. Beside an optimizer that says nothing, as it may be undone.
+  void note_write() noexcept { since_.updated |= !has_optimizer_; }
+  /// For optimizers that leave no other trace, such as `p.data -= ...`.
+  void note_cleared() noexcept { since_.cleared = true; }
+
+  /// Optimizers that run one after another count once, since ranks may have different numbers.
+  void note_optimizer_step(bool with_gradients) noexcept {
+    // A forward pass before the optimizer's step need not belong to the next batch.
+    since_.went_on |= had_forward_.exchange(false) && since_.optimized;
+    has_optimizer_ = since_.updated = since_.optimized = true;
+    if (with_gradients && std::exchange(since_.went_on, false)) ++since_.local_updates;
   }
 
   void end_step(bool with_result) noexcept {
-    *this = {};
-    had_result_ = with_result;
+    ++steps_;
+    since_ = {.had_result = with_result};
+    had_forward_ = false;
+  }
+
+  [[nodiscard]] std::uint64_t steps() const noexcept { return steps_; }
+  [[nodiscard]] bool has_optimizer() const noexcept { return has_optimizer_; }
+  [[nodiscard]] bool had_forward() const noexcept { return had_forward_; }
+  [[nodiscard]] bool accumulated() const noexcept { return since_.accumulated; }
+  [[nodiscard]] bool had_local_pass() const noexcept { return since_.local_pass; }
+  [[nodiscard]] bool updated() const noexcept { return since_.updated; }
+  [[nodiscard]] bool cleared() const noexcept { return since_.cleared; }
+
+  /// Whether an optimizer that runs now uses the last step's gradients, and no others.
+  [[nodiscard]] bool follows_its_step() const noexcept {
+    return since_.had_result && !since_.accumulated && !since_.local_pass;
+  }
+  /// Updates by hand may leave no trace, so with no optimizer any such pass may have had one.
+  [[nodiscard]] bool updated_under_no_sync() const noexcept {
+    return since_.accumulated && (since_.local_updates > 0 || !has_optimizer_);
+  }
+  [[nodiscard]] bool updated_without_clearing() const noexcept {
+    return since_.had_result && since_.updated && !since_.cleared;
+  }
+
+  /// The step's tag. If one rank has run its optimizer while another is still adding to the same
+  /// gradients, their backward passes have slipped apart. Local updates may differ by rank and be
+  /// undone, so a rank that has made any gives no tag if the replicas are `checked` instead.
+  [[nodiscard]] std::optional<std::uint64_t> tag(bool checked) const noexcept {
+    if (checked && since_.local_updates > 0) return std::nullopt;
+    const std::uint64_t local = 3 * since_.local_updates;
+    // After a step with no result, ranks need not agree on whether to run their optimizers.
+    if (!since_.had_result) return local;
+    if (since_.updated) return local + 1;
+    return local + (since_.cleared ? 2 : 0);
   }
 
  private:
-  bool had_result_ = false;
-  bool updated_ = false;
-  bool cleared_ = false;
-  bool optimized_ = false;
-  bool went_on_ = false;  ///< To a batch for which there has been no step.
-  std::uint64_t local_updates_ = 0;
+  struct SinceStep {
+    bool had_result = false;
+    bool updated = false;
+    bool cleared = false;
+    bool optimized = false;
+    bool accumulated = false;
+    bool local_pass = false;
+    bool went_on = false;  ///< To a batch for which there has been no step.
+    std::uint64_t local_updates = 0;
+  };
+
+  SinceStep since_;
+  std::atomic<bool> had_forward_ = false;
+  std::uint64_t steps_ = 0;
+  bool has_optimizer_ = false;
 };
 
 }  // namespace gradsync::detail::autograd

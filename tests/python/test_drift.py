@@ -1,0 +1,146 @@
+"""The replica check."""
+
+import contextlib
+
+import gradsync
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import D, Net, linear, loss, mlp, on_ranks
+from torch import nn
+
+
+def train(r, model, steps, between=lambda step: None, lr=0.1, **how):
+    """Returns the `DriftError`, if there is one."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, **how)
+    try:
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss(model(r.batch(step))).backward()
+            with torch.no_grad():
+                between(step)
+            optimizer.step()
+    except gradsync.DriftError as error:
+        return error
+    return None
+
+
+@pytest.mark.any_device
+@on_ranks(3)
+def test_a_drift_is_named_in_the_next_step(r):
+    net = mlp()
+    model = r.wrap(net)
+
+    def edit(step):
+        if (step, r.rank) == (2, 0):
+            net[2].bias.data[3] += 1e-4
+        if not net[2].bias.is_cpu:
+            r.gpu.synchronize()
+
+    error = train(r, model, 9, edit)
+    assert (error.parameters, error.ranks) == (["2.bias"], [0])
+    assert error.step == 3 or (not net[2].bias.is_cpu and error.step == 4)
+    assert "check_replicas=False" in str(error)
+    net[2].bias.data.copy_(r.gather(net[2].bias)[1])
+    assert train(r, model, 3) is None
+
+
+@on_ranks(2)
+def test_any_element_of_a_large_model_is_found_within_a_hundred_steps(r):
+    net = Net(lambda m, x: m.a(x), a=linear(), table=nn.Embedding(1 << 19, D, sparse=True))
+    model = r.wrap(net)
+    net.table.weight.data[-1, -1] *= 1 + r.rank * 2**-22
+    error = train(r, model, 100)
+    assert error.parameters == ["table.weight"]
+    assert error.step > 90
+
+
+@on_ranks(2)
+def test_optimizers_that_differ_and_updates_by_hand_are_found(r):
+    assert train(r, r.wrap(mlp()), 4, lr=0.1 + 0.01 * r.rank).step == 1
+    assert train(r, r.wrap(mlp(), check_replicas=False), 4, lr=0.1 + 0.01 * r.rank) is None
+
+    model = r.wrap(mlp())
+    model.module[0].weight.register_post_accumulate_grad_hook(
+        lambda p: p.data.sub_(p.grad) is None or None
+    )
+    with pytest.raises(gradsync.DriftError, match=r"'0\.weight'"):
+        for step in range(3):
+            model.zero_grad()
+            loss(model(r.batch(step))).backward()
+
+
+@contextlib.contextmanager
+def perturbed(r, model):
+    saved = [p.data.clone() for p in model.parameters()]
+    for p in model.parameters():
+        p.data.add_(0.01 * r.rank)
+    yield
+    for p, value in zip(model.parameters(), saved, strict=True):
+        p.data.copy_(value)
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_an_edit_that_is_undone_is_no_drift(r):
+    for passes in ([True], [False, True], [True, True]):
+        model = r.wrap(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            optimizer.zero_grad()
+            for noisy in passes:
+                with perturbed(r, model) if noisy else contextlib.nullcontext():
+                    loss(model(r.batch(step))).backward()
+            optimizer.step()
+        r.assert_same_bits(list(model.parameters()))
+
+
+@on_ranks(2)
+def test_an_optimizer_that_is_sharded_by_hand_is_no_drift_but_is_still_checked(r):
+    model = r.wrap(mlp())
+    everything = list(model.parameters())
+    optimizer = torch.optim.SGD(everything[r.rank :: 2], lr=0.1)
+    with pytest.raises(gradsync.DriftError) as caught:
+        for step in range(9):
+            model.zero_grad()
+            loss(model(r.batch(step))).backward()
+            optimizer.step()
+            for i, p in enumerate(everything if step < 5 else ()):
+                dist.broadcast(p.data, i % 2)
+    assert caught.value.step == 7
+
+
+@on_ranks(2)
+def test_deliberate_divergence_keeps_running(r):
+    model = r.wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for step in range(8):  # local SGD, with averaging
+        optimizer.zero_grad()
+        with model.no_sync() if step in (2, 3) else contextlib.nullcontext():
+            loss(model(r.batch(step))).backward()
+        optimizer.step()
+        for p in model.parameters() if step == 3 else ():
+            dist.all_reduce(p.data.div_(2))
+    assert not torch.equal(*r.gather(model.module[0].weight))
+
+    same, own = mlp(), mlp()
+    own[0].weight.data += r.rank
+    assert train(r, r.wrap(own, init_sync=False), 4) is None
+    model = r.wrap(same, init_sync=False)
+    assert train(r, model, 6, lambda step: same[0].bias.add_(r.rank * (step == 3))).step == 4
+    own._ddp_params_and_buffers_to_ignore = ["0.weight"]
+    assert train(r, r.wrap(own), 4) is None
+
+
+@on_ranks(3)
+def test_under_join_only_a_joined_rank_is_exempt(r):
+    model = r.wrap(mlp())
+    with model.join():
+        assert train(r, model, [1, 4, 4][r.rank]) is None
+    assert train(r, model, 2, lambda _: model.module[0].bias.add_(r.rank == 0)).ranks == [0]
+
+    model = r.wrap(mlp())
+    with pytest.raises(gradsync.DriftError) as caught, model.join():
+        if error := train(r, model, [0, 4, 4][r.rank], lr=0.1 * r.rank):
+            raise error
+    assert caught.value.ranks == [2]
