@@ -183,7 +183,7 @@ DOCTEST_TEST_CASE("the caller's group tells of a rank that is gone before the se
 /// The size of the roll calls. 256 needs `ulimit -n 80000`.
 inline int many_ranks() {
   const char* text = std::getenv("GRADSYNC_TEST_RANKS");
-  return text == nullptr ? 9 : std::stoi(text);
+  return text == nullptr ? 16 : std::stoi(text);
 }
 
 DOCTEST_TEST_CASE("every rank's roll call names the one that is missing from a collective") {
