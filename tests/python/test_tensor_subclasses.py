@@ -1,9 +1,7 @@
-"""Frozen weights and buffers of tensor subclasses, beside trainable adapters."""
+"""Weights and buffers of tensor subclasses, such as the frozen ones of QLoRA."""
 
 import copy
 
-import gradsync
-import pytest
 import torch
 from ranks import D, Net, linear, loss, on_ranks
 from torch import nn
@@ -48,6 +46,17 @@ class Packed(nn.Parameter):
     """Codes with their scales in an attribute, as bitsandbytes has them."""
 
 
+class SubclassGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, weight):
+        context.wraps = isinstance(weight, Scaled)
+        return weight + 0
+
+    @staticmethod
+    def backward(context, gradient):
+        return Traceable(gradient / 2, torch.tensor(2.0)) if context.wraps else gradient
+
+
 def quantised_model(seed):
     def forward(m, x):
         frozen = x @ m.opaque + x @ m.nested + x @ m.table + x @ m.observed
@@ -82,6 +91,18 @@ def test_frozen_subclasses_take_the_values_of_rank_zero(r):
     loss(model(r.batch(0))).backward()
     assert torch.equal(module.table.scale, twin.table.scale)
 
-    module.nested.requires_grad_()
-    with pytest.raises(gradsync.UsageError, match="'nested' needs a gradient"):
-        loss(model(r.batch(0))).backward()
+
+@on_ranks(2)
+def test_a_subclass_can_be_trained(r):
+    def forward(m, x):
+        return SubclassGradient.apply(m.second).mul(x @ m.first @ m.first).tanh()
+
+    def make(seed, kind):
+        torch.manual_seed(seed)
+        first, second = (nn.Parameter(kind(torch.randn(n, D), torch.rand(D))) for n in (D, 4))
+        return Net(forward, first=first, second=second)
+
+    module, twin = make(r.rank, Traceable), make(0, torch.mul)
+    model = r.wrap(module)
+    for step in range(3):
+        r.step(model, twin, step)

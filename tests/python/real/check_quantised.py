@@ -10,6 +10,7 @@ from torch import nn
 os.environ["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes looks for kernels to download
 
 import bitsandbytes as bnb  # noqa: E402
+from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig  # noqa: E402
 from torchao.quantization import Int8WeightOnlyConfig, quantize_  # noqa: E402
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4  # noqa: E402
 
@@ -62,3 +63,21 @@ def test_adapters_train_on_the_weights_of_rank_zero(r, kind):
             torch.optim.SGD(m.parameters(), lr=0.5).step()
     x = r.batch(9, 4, WIDTH)
     assert torch.equal(module.frozen(x), twin.frozen(x))
+
+
+@on_ranks(2)
+def test_int8_mixed_precision_training(r):
+    def make(seed):
+        torch.manual_seed(seed)
+        layers = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+        quantize_(layers, Int8MixedPrecisionTrainingConfig())
+        return layers
+
+    model, twin = r.wrap(make(r.rank)), make(0)
+    for step in range(4):
+        for m in (model, twin):
+            m.zero_grad()
+            loss(m(r.batch(step, 32, WIDTH))).backward()
+        r.assert_reduced(model, twin)
+        for m in (model, twin):
+            torch.optim.SGD(m.parameters(), lr=0.5).step()

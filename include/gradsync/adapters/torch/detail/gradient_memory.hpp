@@ -67,7 +67,7 @@ class GradientMemory {
   [[nodiscard]] at::Tensor packed(const at::Tensor& grad) const {
     const at::ScalarType type = grad.scalar_type() == sum_type_ ? sum_type_ : type_;
     if (layout_.describes(grad) && grad.scalar_type() == type && grad.device() == pass_->device &&
-        (address_ == nullptr || grad.storage().data() != address_)) {
+        !is_subclass(grad) && (address_ == nullptr || grad.storage().data() != address_)) {
       return grad;
     }
     const c10::NoGradGuard no_graph;

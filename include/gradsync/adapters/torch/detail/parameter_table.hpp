@@ -35,7 +35,7 @@ class ParameterTable {
     entries_.reserve(members.size());
     for (const NamedParameter& member : members) {
       const at::Tensor& tensor = member.tensor;
-      const bool trainable = is_plain(tensor) && floating_type(tensor.scalar_type()) &&
+      const bool trainable = is_dense(tensor) && floating_type(tensor.scalar_type()) &&
                              tensor.device() == pass.device && tensor.is_leaf() &&
                              !tensor.is_inference();
       Entry& entry = entries_.emplace_back(

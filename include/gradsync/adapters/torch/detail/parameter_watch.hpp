@@ -74,7 +74,8 @@ class ParameterWatch {
   void* lock_address() {
     const bool same_type =
         tensor_.grad_dtype().value_or(tensor_.scalar_type()) == tensor_.scalar_type();
-    if (same_type && Layout(tensor_).describes(tensor_)) values_ = view_of(tensor_).data;
+    if (same_type && is_plain(tensor_) && Layout(tensor_).describes(tensor_))
+      values_ = view_of(tensor_).data;
     return values_;
   }
 

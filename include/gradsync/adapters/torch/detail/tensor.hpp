@@ -64,12 +64,18 @@ inline View view_of(const at::Tensor& tensor) {
           memory_of(tensor.device())};
 }
 
-/// Whether the tensor's elements are in plain memory that a backend can reach.
-inline bool is_plain(const at::Tensor& tensor) {
+/// Whether a plain tensor can be its gradient. A Python subclass's own elements may be anywhere.
+inline bool is_dense(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && (tensor.is_cpu() || is_gpu(tensor.device())) &&
-         !tensor.is_nested() && !tensor.is_quantized() &&
-         !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+         !tensor.is_nested() && !tensor.is_quantized();
 }
+
+inline bool is_subclass(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+/// Whether the tensor's elements are in plain memory that a backend can reach.
+inline bool is_plain(const at::Tensor& tensor) { return is_dense(tensor) && !is_subclass(tensor); }
 
 inline void require_plain(const std::string& name, const at::Tensor& tensor) {
   if (is_plain(tensor)) return;
