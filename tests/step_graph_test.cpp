@@ -40,7 +40,7 @@ TEST_CASE("a captured step is replayed on new gradients, between ordinary steps"
           doctest::test_suite("ranks")) {
   on_each_schedule([] {
     on_ranks(2, [](const Rank& me) {
-      FixedModel model(me.backend());
+      FixedModel model(me.backend(), {.options = {.metrics = {{"step", Combine::sum}}}});
       ReducerBase& reducer = model.reducer;
       model.warm_up();
       StepGraph graph(reducer, model.queue, [&] { model.step(); });
@@ -48,11 +48,13 @@ TEST_CASE("a captured step is replayed on new gradients, between ordinary steps"
       CHECK(model.sources.memory.use_count() == 4);
       for (int step = 1; step < 5; ++step) {
         model.produce(step);
+        reducer.set_metric(0, step);
         if (step == 3) {
           model.step();
         } else {
           CHECK(graph.replay(model.queue).step == 2U + step);
         }
+        CHECK(reducer.report().metrics[0] == step * me.size);
         double squared = 0;
         for (ParamId id = 0; id < layers; ++id)
           squared += width * std::pow(mean_value(me.size, id, step), 2);

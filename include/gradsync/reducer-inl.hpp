@@ -26,6 +26,8 @@ GRADSYNC_INLINE View ReducerBase::place(ParamId id, Stream stream) {
   return core_->contributions().place(id, stream);
 }
 
+GRADSYNC_INLINE View ReducerBase::block() const noexcept { return core_->block(); }
+
 GRADSYNC_INLINE void ReducerBase::declare_final(ParamId id, Stream stream) {
   core_->contributions().declare_final(id, stream);
 }
@@ -59,6 +61,11 @@ GRADSYNC_INLINE void ReducerBase::set_loss_scale(double scale) {
 GRADSYNC_INLINE void ReducerBase::set_tag(std::uint64_t tag) {
   const auto lock = core_->state().enter("set_tag", detail::Phase::open);
   core_->state().set_tag(tag);
+}
+
+GRADSYNC_INLINE void ReducerBase::set_metric(std::size_t index, double value) {
+  const auto lock = core_->state().enter("set_metric", detail::Phase::open);
+  core_->metrics().set(index, value);
 }
 
 GRADSYNC_INLINE void ReducerBase::start_finish(Stream stream) {

@@ -52,6 +52,11 @@ class ReducerBase {
   /// `declare_final`, `skip` or `finish`.
   View place(ParamId id, Stream stream = {});
 
+  /// The flat gradient block that `Parameter::block_offset` lays out, in the accumulation type. It
+  /// is zeroed when the constructor returns, aligned to 64 bytes, and never moves. gradsync neither
+  /// reads nor writes its padding again. Empty if no parameter has an offset.
+  [[nodiscard]] View block() const noexcept;
+
   /// Says that a stable place gets nothing more in this step than what is queued on `stream`.
   void declare_final(ParamId id, Stream stream = {});
 
@@ -85,6 +90,11 @@ class ReducerBase {
 
   /// A number, such as the optimizer's step count, that ranks must agree on in this step.
   void set_tag(std::uint64_t tag);
+
+  /// This rank's value of `Options::metrics[index]` in this step, at any time before
+  /// `start_finish`. The last call counts. `StepReport::metrics` has the result, whatever the
+  /// outcome and the weights.
+  void set_metric(std::size_t index, double value);
 
   /// Takes effect at the end of a step: unfreezing if any rank asks, freezing once all have and the
   /// parameter has no gradient. A stable place has one unless it is skipped.

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
+#include "gradsync/core/metric.hpp"
 #include "gradsync/core/watch.hpp"
 
 namespace gradsync {
@@ -28,8 +31,7 @@ enum class Joined : std::uint8_t {
   zeros,     ///< Weight 1 and no gradients: the divisor stays the number of ranks.
 };
 
-/// A reducer's settings. `reduction`, `broadcast_parameters` and `check_replicas_every` must be the
-/// same on every rank.
+/// A reducer's settings. All but `launch`, `wait` and `trace` must be the same on every rank.
 struct Options {
   Reduction reduction = Reduction::mean;
   Launch launch = Launch::automatic;
@@ -40,6 +42,11 @@ struct Options {
   WaitOptions wait{};
   /// Receives the events of each step. Ranks in one process may share one.
   std::shared_ptr<Trace> trace{};
+  /// The length of `ReducerBase::block`, for padding at its end. With 0 it ends with its last
+  /// parameter.
+  std::size_t block_elements = 0;
+  /// Each adds 8 bytes for each rank to the step record, and no exchange.
+  std::vector<Metric> metrics{};
 };
 
 }  // namespace gradsync

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iterator>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -27,6 +28,7 @@ inline constexpr std::size_t name_bytes = 4096;
 inline constexpr std::size_t dimensions = 64;
 inline constexpr std::size_t total_bytes = std::size_t{1} << 46U;
 inline constexpr int ranks = 1 << 16;
+inline constexpr std::size_t metrics = 64;
 }  // namespace limits
 
 /// All that gradsync knows of a parameter.
@@ -42,6 +44,9 @@ struct Parameter {
   void* gradient = nullptr;
   /// A frozen parameter has no gradient memory until it is unfrozen or gets a contribution.
   bool frozen = false;
+  /// Where its gradient begins in `ReducerBase::block`, in elements. It is then a stable place, in
+  /// the memory on which the backend is fastest. Use this or `gradient`, not both.
+  std::optional<std::size_t> block_offset{};
 
   /// The number of elements.
   [[nodiscard]] std::size_t count() const noexcept {
@@ -55,8 +60,8 @@ struct Parameter {
 };
 
 /// How a framework shows a parameter: `name()`, `shape()` (any range of integers) and `dtype()`.
-/// `memory()`, `data()`, `gradient()` and `frozen()` are optional, and mean what the members of
-/// `Parameter` mean. A view is read once, at construction.
+/// `memory()`, `data()`, `gradient()`, `frozen()` and `block_offset()` are optional, and mean what
+/// the members of `Parameter` mean. A view is read once, at construction.
 template <class V>
 concept ParameterView = requires(const V& view) {
   { view.name() } -> std::convertible_to<std::string_view>;
@@ -77,6 +82,7 @@ Parameter to_parameter(const V& view) {
   if constexpr (requires { view.data(); }) parameter.data = view.data();
   if constexpr (requires { view.gradient(); }) parameter.gradient = view.gradient();
   if constexpr (requires { view.frozen(); }) parameter.frozen = view.frozen();
+  if constexpr (requires { view.block_offset(); }) parameter.block_offset = view.block_offset();
   return parameter;
 }
 

@@ -45,6 +45,8 @@ struct StepReport {
   Seconds hidden{};   ///< Exchanges that ran before `start_finish`.
   Seconds waited{};   ///< The part of `exposed` for which some other rank was not yet finishing.
   std::vector<BucketReport> buckets{};
+  /// As in `Options::metrics`, each over the ranks that set it in this step. Empty if none did.
+  std::vector<std::optional<double>> metrics{};
 };
 
 /// What an adapter sends with the step record, so that it needs no exchange of its own.

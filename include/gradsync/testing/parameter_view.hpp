@@ -66,7 +66,7 @@ inline void examine_parameters(Examiner& examiner, const std::vector<Parameter>&
       const Parameter& b = second[id];
       examiner.require(a.name == b.name && a.shape == b.shape && a.dtype == b.dtype &&
                            a.memory == b.memory && a.data == b.data && a.gradient == b.gradient &&
-                           a.frozen == b.frozen,
+                           a.frozen == b.frozen && a.block_offset == b.block_offset,
                        quote(a.name), " changed. Does a member return a part of a temporary?");
     }
   });

@@ -218,6 +218,31 @@ TEST_CASE("registered buckets work, and their storage may outlive the reducer" *
   });
 }
 
+TEST_CASE("a block is registered and ready for any stream, and small collectives work beside it" *
+          doctest::test_suite("ranks")) {
+  on_each_schedule([] {
+    on_ranks(2, [](const Rank& me) {
+      const Queue queue;
+      const Parameter stacked{.name = "w", .shape = {2, 40}, .block_offset = 8};
+      AnyReducer reducer({layer_of(stacked, 0), layer_of(stacked, 1)},
+                         me.backend({.register_buffers = true}));
+      const View block = reducer.block();
+      CHECK(block.memory == Memory::cuda);
+      for (ParamId layer = 2; layer-- > 0;) {
+        fill(block.slice(8 + (40 * layer), 40), 2.0 * me.rank, queue);
+        reducer.declare_final(layer, queue);
+      }
+      reducer.finish(queue);
+      check_all(block.slice(0, 8), 0, queue);
+      check_all(block.slice(8, 80), me.size - 1, queue);
+      CHECK(Collectives(reducer).max(me.rank) == me.size - 1);
+#ifdef GRADSYNC_SIMULATED
+      CHECK(sim::counts(me.rank % device_count()).registered == 1);  // the one all-reduce
+#endif
+    });
+  });
+}
+
 TEST_CASE("parameters are broadcast and compared on a GPU" * doctest::test_suite("ranks")) {
   once([] {
     on_ranks(3, [](const Rank& me) {

@@ -59,6 +59,24 @@ TEST_SUITE("eight ranks") {
     CHECK(shared.warnings.empty());
   }
 
+  TEST_CASE("a block in the caller's layout is shared, and the caller's own memory is not") {
+    for (const bool in_block : {true, false}) {
+      std::vector<float> own(2000);
+      std::vector<Parameter> model = layers(2, 999);
+      for (ParamId id = 0; id < 2; ++id) {
+        if (in_block) model[id].block_offset = id * 1001;
+        if (!in_block) model[id].gradient = &own[id * 1001];
+      }
+      AnyReducer reducer(model, make_backend(Kind::shared), {.metrics = {{"rank", Combine::max}}});
+      const std::size_t before = bytes_given_to_mpi();
+      reducer.set_metric(0, reducer.rank());
+      check_whole_step(reducer);
+      CHECK((bytes_given_to_mpi() == before) == in_block);
+      CHECK(reducer.report().metrics[0] == 7);
+      CHECK(Collectives(reducer).sum(reducer.rank()) == 28);
+    }
+  }
+
   TEST_CASE("ranks in different collectives all get a MismatchError") {
     for (const Kind kind : {Kind::shared, Kind::two_hosts}) {
       backend::Any end = make_backend(kind);

@@ -48,6 +48,7 @@ inline Manifest manifest_of(const Model& model) {
     for (const std::int64_t extent : parameter.shape) hash.add(static_cast<std::uint64_t>(extent));
     hash.add(name_of(parameter.dtype)).add(name_of(model.accumulation()[id]));
     hash.add((parameter.frozen ? 1U : 0U) | (parameter.gradient != nullptr ? 2U : 0U));
+    if (parameter.block_offset) hash.add(*parameter.block_offset + 1);
     if (model.sharded()) {
       for (const Shard& shard : model.shards(id)) {
         hash.add(static_cast<std::uint64_t>(shard.rank)).add(shard.count);
@@ -64,6 +65,7 @@ inline Manifest manifest_of(const Model& model) {
     }
     if (parameter.frozen) text += ", frozen";
     if (parameter.gradient != nullptr) text += ", with the caller's gradient memory";
+    if (parameter.block_offset) text += cat(", at block offset ", *parameter.block_offset);
     if (model.sharded()) {
       const auto shards = model.shards(id);
       text += cat(", sharded as ", list(shards.size(), 16, [&](std::size_t i) {

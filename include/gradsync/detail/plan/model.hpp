@@ -117,6 +117,11 @@ class Model {
     return counts_[id] * size_of(accumulation_[id]);
   }
 
+  /// Whether the caller has chosen where its gradient lies: in its own memory, or in the block.
+  [[nodiscard]] bool placed_by_caller(ParamId id) const noexcept {
+    return parameters_[id].gradient != nullptr || parameters_[id].block_offset.has_value();
+  }
+
   /// Throws unless each parameter was given with its values, which `purpose` needs.
   void require_values(const char* purpose) const {
     for (ParamId id = 0; id < size(); ++id) {

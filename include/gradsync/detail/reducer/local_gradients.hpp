@@ -61,7 +61,7 @@ class LocalGradients {
         deferred_(deferred),
         states_(model.size()),
         sides_(model.size()) {
-    for (ParamId id = 0; id < model.size(); ++id) reset(id, false, model[id].gradient != nullptr);
+    for (ParamId id = 0; id < model.size(); ++id) reset(id, false, model.placed_by_caller(id));
   }
   LocalGradients(const LocalGradients&) = delete;
   LocalGradients& operator=(const LocalGradients&) = delete;

@@ -24,7 +24,7 @@ class ReducerCore {
         channel_(std::move(policies.backend), options_.wait),
         model_(agreed_model(std::move(parameters), options_, policies, channel_)),
         schedule_(model_, channel_, std::move(policies.bucketing),
-                  std::move(policies.precision.wire)),
+                  std::move(policies.precision.wire), options_.block_elements),
         unused_(model_, channel_, schedule_, std::move(policies.unused)) {
     if (options_.broadcast_parameters) parameters_.broadcast(0, {});
   }
@@ -47,6 +47,7 @@ class ReducerCore {
   Results& results() noexcept { return results_; }
   ParameterSync& parameters() noexcept { return parameters_; }
   StepCapture& capture() noexcept { return capture_; }
+  StepMetrics& metrics() noexcept { return metrics_; }
 
   // The parts that the caller asks for facts
   StepState& state() noexcept { return state_; }
@@ -54,6 +55,7 @@ class ReducerCore {
   StepProtocol& protocol() noexcept { return protocol_; }
   [[nodiscard]] const Model& model() const noexcept { return model_; }
   [[nodiscard]] const Plan& plan() const noexcept { return schedule_.plan(); }
+  [[nodiscard]] View block() const noexcept { return schedule_.gradients().block(); }
 
   /// What a reducer has beyond its parameters and residuals. It does not depend on the ranks.
   struct Snapshot {
@@ -78,7 +80,7 @@ class ReducerCore {
  private:
   [[nodiscard]] Trace* trace() const noexcept { return options_.trace.get(); }
   [[nodiscard]] StepRecord blank_record() const {
-    return {model_.size(), static_cast<std::size_t>(channel_.size())};
+    return {model_.size(), static_cast<std::size_t>(channel_.size()), metrics_.record_words()};
   }
 
   // What the ranks have agreed on
@@ -95,6 +97,7 @@ class ReducerCore {
   StepState state_{channel_, model_, schedule_.plan(), local_, options_.reduction};
   ConcurrentWrites writes_{state_, local_, channel_, options_.wait.deadline};
   ExitNotice notice_;
+  StepMetrics metrics_{options_.metrics, channel_.rank(), channel_.size()};
 
   // A step's collectives
   StepProtocol protocol_{channel_, options_.reduction, blank_record()};
@@ -106,7 +109,7 @@ class ReducerCore {
   RecordWriter writer_{model_, schedule_, local_, forecast_, replanner_, pin_};
   UnusedCheck unused_;
   Finalizer finalizer_{model_, channel_, schedule_, local_};
-  StepRunner runner_{{protocol_, sender_, writer_, unused_, pin_, replanner_, finalizer_},
+  StepRunner runner_{{protocol_, sender_, writer_, unused_, pin_, replanner_, finalizer_, metrics_},
                      channel_,
                      schedule_,
                      local_,
@@ -124,7 +127,8 @@ class ReducerCore {
   ParameterSync parameters_{state_, model_, channel_, schedule_, streams_, notice_};
   StepControl control_{state_,    writes_, channel_,    local_,  streams_,
                        launcher_, pin_,    parameters_, notice_, options_};
-  StepCapture capture_{state_, channel_, schedule_, local_, streams_, finalizer_, protocol_, pin_};
+  StepCapture capture_{state_,     channel_,  schedule_, local_,  streams_,
+                       finalizer_, protocol_, pin_,      metrics_};
 };
 
 }  // namespace gradsync::detail

@@ -32,12 +32,13 @@ class Schedule {
   };
 
   /// Collective.
-  Schedule(const Model& model, Channel& channel, bucketing::Any bucketing, wire::Any wire)
+  Schedule(const Model& model, Channel& channel, bucketing::Any bucketing, wire::Any wire,
+           std::size_t block_elements)
       : model_(model),
         channel_(channel),
         bucketing_(std::move(bucketing)),
         wire_(std::move(wire)),
-        gradients_(model, channel, Storage::Use::gradients),
+        gradients_(model, channel, Storage::Use::gradients, block_elements),
         steps_unused_(model.size()) {
     if (wire_.traits().error_feedback) {
       residuals_.emplace(model, channel, Storage::Use::residuals);

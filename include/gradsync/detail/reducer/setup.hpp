@@ -8,7 +8,9 @@
 
 #include "gradsync/core/options.hpp"
 #include "gradsync/detail/comm/step_protocol.hpp"
+#include "gradsync/detail/plan/block_layout.hpp"
 #include "gradsync/detail/reducer/composition.hpp"
+#include "gradsync/detail/reducer/step_metrics.hpp"
 #include "gradsync/version.hpp"
 
 namespace gradsync::detail {
@@ -35,6 +37,7 @@ inline std::vector<std::string> shared_settings(const Options& options, const Po
           cat("the reduction ", name_of_reduction(options.reduction)),
           cat("broadcast_parameters ", options.broadcast_parameters ? "on" : "off"),
           cat("check_replicas_every ", options.check_replicas_every),
+          cat("block_elements ", options.block_elements),
           cat("the wire ", quote(policies.precision.wire.traits().name)),
           cat(policies.bucketing.sharded() ? "sharded" : "unsharded", " bucketing")};
 }
@@ -61,7 +64,7 @@ inline std::vector<std::string> sample_verdicts(const Model& model, const unused
 inline Model agreed_model(std::vector<Parameter> parameters, const Options& options,
                           const Policies& policies, Channel& channel) {
   Model model;
-  std::vector<std::string> verdicts;
+  std::vector<std::string> facts;
   run_or_throw_on_all(channel, [&] {
     check_pairs(policies, channel);
     std::vector<DType> accumulation;
@@ -73,13 +76,17 @@ inline Model agreed_model(std::vector<Parameter> parameters, const Options& opti
     for (ParamId id = 0; policies.bucketing.sharded() && id < model.size(); ++id) {
       model.add_shards(policies.bucketing.shards_of(id, model[id], channel.size()), channel.size());
     }
-    verdicts = sample_verdicts(model, policies.unused);
+    (void)block_layout(model, options.block_elements);
+    facts = sample_verdicts(model, policies.unused);
+    for (std::string& metric : StepMetrics::describe(options.metrics)) {
+      facts.push_back(std::move(metric));
+    }
     if (options.broadcast_parameters) model.require_values("broadcast_parameters");
     if (options.check_replicas_every > 0) model.require_values("check_replicas_every");
   });
   require_same(channel, manifest_of(shared_settings(options, policies)));
   require_same(channel, manifest_of(model));
-  require_same(channel, manifest_of(std::move(verdicts)));
+  require_same(channel, manifest_of(std::move(facts)));
   return model;
 }
 

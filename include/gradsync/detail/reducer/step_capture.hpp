@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "gradsync/detail/reducer/finalizer.hpp"
+#include "gradsync/detail/reducer/step_metrics.hpp"
 #include "gradsync/detail/reducer/step_pin.hpp"
 #include "gradsync/detail/reducer/step_state.hpp"
 
@@ -23,7 +24,8 @@ class StepCapture {
   };
 
   StepCapture(StepState& state, Channel& channel, const Schedule& schedule, LocalGradients& local,
-              StreamOrder& streams, Finalizer& finalizer, StepProtocol& protocol, StepPin& pin)
+              StreamOrder& streams, Finalizer& finalizer, StepProtocol& protocol, StepPin& pin,
+              StepMetrics& metrics)
       : state_(state),
         channel_(channel),
         schedule_(schedule),
@@ -31,7 +33,8 @@ class StepCapture {
         streams_(streams),
         finalizer_(finalizer),
         protocol_(protocol),
-        pin_(pin) {}
+        pin_(pin),
+        metrics_(metrics) {}
 
   void pin() {
     const auto lock = state_.enter("capturing a step", Phase::open);
@@ -94,6 +97,7 @@ class StepCapture {
       streams_.hand_to(channel_.stream());
       // No ordinary step has this plan, so ranks that do not all replay get a MismatchError.
       protocol_.begin_record(declared).values().put(StepRecord::plan, ~schedule_.hash());
+      metrics_.write(protocol_.mine());
       protocol_.combine(declared.step);
     });
     local_.end_replay(captured.filled);
@@ -112,6 +116,7 @@ class StepCapture {
     report.exposed = exposed;
     report.waited = exposed - queuing;
     report.hidden = {};
+    metrics_.read(protocol_.combined(), report);
     for (BucketReport& bucket : report.buckets) {
       if (bucket.time > Seconds::zero()) bucket.time = queuing;
     }
@@ -125,6 +130,7 @@ class StepCapture {
   Finalizer& finalizer_;
   StepProtocol& protocol_;
   StepPin& pin_;
+  StepMetrics& metrics_;
 };
 
 }  // namespace gradsync::detail

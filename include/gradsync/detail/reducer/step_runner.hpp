@@ -7,6 +7,7 @@
 #include "gradsync/detail/reducer/bucket_sender.hpp"
 #include "gradsync/detail/reducer/finalizer.hpp"
 #include "gradsync/detail/reducer/record_writer.hpp"
+#include "gradsync/detail/reducer/step_metrics.hpp"
 #include "gradsync/detail/reducer/unused_check.hpp"
 
 namespace gradsync::detail {
@@ -26,6 +27,7 @@ class StepRunner {
     StepPin& pin;
     Replanner& replanner;
     Finalizer& finalizer;
+    StepMetrics& metrics;
   };
 
   StepRunner(Stages stages, Channel& channel, Schedule& schedule, LocalGradients& local,
@@ -96,7 +98,9 @@ class StepRunner {
     {
       const PhaseMarker marker(channel_, trace_, {"the step record", declared_.step});
       stages_.writer.write(protocol.begin_record(declared_), declared_.contributes());
+      stages_.metrics.write(protocol.mine());
       protocol.decide(declared_, report_);
+      stages_.metrics.read(protocol.combined(), report_);
     }
     const auto reject = [&](const auto& error) {
       if (report_.outcome != Outcome::abandoned) report_.outcome = Outcome::rejected;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "gradsync/detail/comm/agreement.hpp"
-#include "gradsync/detail/plan/model.hpp"
+#include "gradsync/detail/plan/block_layout.hpp"
 #include "gradsync/detail/util/bits.hpp"
 
 namespace gradsync::detail {
@@ -21,9 +21,12 @@ class Storage {
     residuals,  ///< In fp32, in the device's memory.
   };
 
-  Storage(const Model& model, Channel& channel, Use use)
+  /// Collective. `block_elements` is that of `Options`.
+  Storage(const Model& model, Channel& channel, Use use, std::size_t block_elements = 0)
       : model_(model), channel_(channel), use_(use), data_(model.size()), arrays_(model.size()) {
-    if (use == Use::gradients) adopt_callers_memory();
+    if (use != Use::gradients) return;
+    adopt_callers_memory();
+    provide_block(block_layout(model, block_elements));
   }
 
   [[nodiscard]] bool has(ParamId id) const noexcept { return data_[id] != nullptr; }
@@ -34,6 +37,8 @@ class Storage {
     return view(piece.id).slice(piece.offset, piece.count);
   }
   [[nodiscard]] Owner owner(ParamId id) const noexcept { return arrays_[id].block; }
+  /// The flat block in the caller's layout.
+  [[nodiscard]] View block() const noexcept { return block_view_; }
 
   /// Collective: gives the plan's parameters that have no array a zeroed one, in one new block and
   /// in the plan's order. With `compact`, all move there, and the others' arrays are freed.
@@ -109,7 +114,7 @@ class Storage {
     return round_up(view(id).bytes(), 64);
   }
   [[nodiscard]] bool is_callers(ParamId id) const noexcept {
-    return use_ == Use::gradients && model_[id].gradient != nullptr;
+    return use_ == Use::gradients && model_.placed_by_caller(id);
   }
 
   [[nodiscard]] bool follows(const Piece& a, const Piece& b) const noexcept {
@@ -128,11 +133,27 @@ class Storage {
     return block;
   }
 
+  // Its padding is the caller's, so arrays are sent as one only where they touch.
+  void provide_block(const BlockLayout& layout) {
+    if (layout.count > 0) block_ = zeroed_block(layout.count * size_of(layout.dtype));
+    block_view_ = {block_.get(), layout.count, layout.dtype, model_.memory()};
+    // The caller's kernels may write to it on any stream once the reducer is built.
+    if (block_) channel_.drain();
+    for (std::size_t i = 0; i < layout.ids.size(); ++i) {
+      const ParamId id = layout.ids[i];
+      const std::size_t offset = *model_[id].block_offset;
+      const bool touches = i + 1 < layout.ids.size() &&
+                           model_[layout.ids[i + 1]].block_offset == offset + model_.count(id);
+      data_[id] = block_view_.slice(offset, 0).data;
+      arrays_[id] = {block_, next_order_++, touches};
+    }
+  }
+
   // Two of the caller's arrays are sent as one only if they touch on every rank.
   void adopt_callers_memory() {
     std::vector<ParamId> ids;
     for (ParamId id = 0; id < model_.size(); ++id) {
-      if (!is_callers(id) || model_.count(id) == 0) continue;
+      if (model_[id].gradient == nullptr || model_.count(id) == 0) continue;
       ids.push_back(id);
       data_[id] = model_[id].gradient;
     }
@@ -182,6 +203,8 @@ class Storage {
   Use use_;
   std::vector<void*> data_;
   std::vector<Array> arrays_;
+  Buffer block_;
+  View block_view_;
   std::size_t next_order_ = 0;
 };
 

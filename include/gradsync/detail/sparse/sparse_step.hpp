@@ -126,7 +126,7 @@ class SparseStep {
     std::vector<DType> accumulation;
     for (const Parameter& table : tables) {
       if (table.shape.empty()) refuse<UsageError>(table, "is a scalar, so it has no rows.");
-      if (table.gradient != nullptr) {
+      if (table.gradient != nullptr || table.block_offset) {
         refuse<UsageError>(table, "has dense gradient memory, which a SparseReducer cannot use.");
       }
       accumulation.push_back(main_grad && size_of(table.dtype) == 2 ? DType::f32 : table.dtype);
