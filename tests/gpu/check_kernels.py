@@ -13,8 +13,10 @@ WIDE_ACCESSES = {
     "TransferBody": (4 * 20, 4 * 14),
     "MeasureBody": (4 * 4, 4 * 4),
     "SumRowsBody": (4, 4),
-    "QuantizeBody": (1, 1),
+    "QuantizeBody": (2, 1),
     "DequantizeBody": (0, 1),
+    "ToHalvesBody": (1, 0),
+    "FromHalvesBody": (0, 1),
     "ChunkSumsBody": (2, 0),
     "RowSumsBody": (4, 2),
 }

@@ -51,6 +51,34 @@ auto over(W wire, Threads end, std::vector<Parameter> model, Options options = {
 
 std::vector<float> copy_of(View view) { return {view.as<float>().begin(), view.as<float>().end()}; }
 
+bucketing::Any whole_or_sharded(bool sharded) {
+  if (sharded) return bucketing::Sharded{bucketing::BySize{}, bucketing::even_shards};
+  return bucketing::BySize{};
+}
+
+/// Each is `size` times a sum of three uniform numbers.
+std::vector<float> bell_shaped(std::size_t count, double size, int seed) {
+  const Numbers uniform = random_numbers(3 * count, DType::f32, static_cast<std::uint64_t>(seed));
+  std::vector<float> values(count);
+  for (std::size_t i = 0; i < 3 * count; ++i)
+    values[i / 3] += static_cast<float>(size * uniform[i]);
+  return values;
+}
+
+/// Of this rank's part of a gradient, against the float64 mean of `of_rank(r)`.
+double error_against_mean(const ReducerBase& reducer, ParamId id,
+                          const std::function<std::vector<float>(int)>& of_rank) {
+  const Shard shard = reducer.shard(id);
+  std::vector<double> want(shard.count);
+  for (int rank = 0; rank < reducer.size(); ++rank) {
+    const std::vector<float> part = of_rank(rank);
+    for (std::size_t i = 0; i < shard.count; ++i) {
+      want[i] += static_cast<double>(part[shard.offset + i]) / reducer.size();
+    }
+  }
+  return relative_error(reducer.gradient(id), want);
+}
+
 /// Doubles what passes through it, which shows what does.
 struct Doubling {
   bool repairs;
@@ -165,6 +193,89 @@ TEST_CASE(
     check(over(wire::Plain{}, end.duplicate(), model), 1);
     check(over(wire::Fp16{}, end.duplicate(), model), 1);
     check(over(wire::Fp16{}, end.duplicate(), model, {.reduction = Reduction::weighted_mean}), 1e9);
+  });
+}
+
+TEST_CASE("the fp16 wire keeps its 11 bits at any magnitude, with all of them in one bucket") {
+  constexpr std::array sizes{1e-30, 1e-12, 1e-8, 1.0, 1e6, 1e30};
+  for (const bool sharded : {false, true}) {
+    run_threads(3, [&](Threads end) {
+      Reducer reducer(letters(sizes.size(), 100), std::move(end), {}, whole_or_sharded(sharded),
+                      precision::Any(precision::Native{wire::Fp16{}}));
+      for (ParamId id = 0; id < sizes.size(); ++id) {
+        reducer.add(id, bell_shaped(100, sizes[id], reducer.rank()));
+      }
+      reducer.finish();
+      CHECK(reducer.plan().size() == 1);
+      for (ParamId id = 0; id < sizes.size(); ++id) {
+        const auto of_rank = [&](int rank) { return bell_shaped(100, sizes[id], rank); };
+        CHECK(error_against_mean(reducer, id, of_rank) < 0x1p-11);
+      }
+    });
+  }
+}
+
+TEST_CASE("on the fp16 wire a value of 2^-28 of its neighbour keeps its bits, and a NaN passes") {
+  auto reducer = over(wire::Fp16{}, Threads(), letters(2, 2));
+  const std::vector<float> gradient{0x1p-40F, 0x1.004p-68F};
+  reducer.add(0, gradient);
+  reducer.add(1, std::vector<float>{std::nanf(""), -std::numeric_limits<float>::infinity()});
+  reducer.finish();
+  CHECK(copy_of(reducer.gradient(0)) == gradient);
+  CHECK(std::isnan(copy_of(reducer.gradient(1))[0]));
+  CHECK(std::isinf(copy_of(reducer.gradient(1))[1]));
+}
+
+TEST_CASE("after a spike of any size, each step of the int8 wire is within 5% of its mean") {
+  enum class Spike : std::uint8_t { everywhere, one_rank, one_element };
+  double worst = 0;
+  const auto run = [&](Threads end, bool sharded, Spike spike) {
+    Reducer reducer(letters(1, 600), std::move(end), {}, whole_or_sharded(sharded),
+                    precision::Any(precision::Native{wire::Int8{}}));
+    int step = 0;
+    for (const float factor : {1e4F, 4.0F, 30.0F, 1e4F, 1e12F}) {
+      for (int since = 0; since < 3; ++since, ++step) {
+        const auto of_rank = [&](int rank) { return bell_shaped(600, 1, (100 * step) + rank); };
+        std::vector<float> mine = of_rank(reducer.rank());
+        if (since == 0 && (spike != Spike::one_rank || reducer.rank() == 0)) {
+          for (float& value : std::span(mine).first(spike == Spike::one_element ? 1 : 600)) {
+            value *= factor;
+          }
+        }
+        reducer.add(0, mine);
+        reducer.finish();
+        const double error = since == 0 ? 0 : error_against_mean(reducer, 0, of_rank);
+        CHECK(error < 0.05);
+        if (reducer.rank() == 0 && factor == 1e4F) worst = std::max(worst, error);
+        reducer.clear();
+      }
+    }
+  };
+  for (const int ranks : {1, 3, 8}) {
+    for (const Spike spike : {Spike::everywhere, Spike::one_rank, Spike::one_element}) {
+      run_threads(ranks, [&](Threads end) {
+        run(end.duplicate(), false, spike);
+        run(std::move(end), true, spike);
+      });
+    }
+  }
+  MESSAGE("int8, the worst step after a spike of 10,000 times: ", worst);
+}
+
+TEST_CASE("the int8 wire sends a value far below one code in the end, from a rank that pauses") {
+  run_threads(16, [](Threads end) {
+    auto reducer = over(wire::Int8{}, std::move(end), letters(1, 2));
+    double total = 0;
+    for (int step = 0; step < 40; ++step) {
+      // Rank 0 owns the block and has no gradient. Half of the others have one in each step.
+      if (reducer.rank() > 0 && reducer.rank() % 2 == step % 2) {
+        reducer.add(0, std::vector<float>{16, 0.016F});
+      }
+      reducer.finish();
+      total += reducer.gradient(0).as<float>()[1];
+      reducer.clear();
+    }
+    CHECK(total == doctest::Approx(15 * 20 * 0.001).epsilon(0.25).scale(0));
   });
 }
 

@@ -192,7 +192,7 @@ def test_autocast_a_scaler_and_clipping_follow_ddp(r):
 @pytest.mark.any_device
 @pytest.mark.parametrize(
     ("dtype", "tol", "ratio"),
-    [(torch.bfloat16, 1e-2, 0.51), (torch.float16, 2e-3, 0.51), (torch.int8, 3e-2, 0.29)],
+    [(torch.bfloat16, 1e-2, 0.51), (torch.float16, 2e-3, 0.52), (torch.int8, 3e-2, 0.29)],
 )
 @on_ranks(2)
 def test_a_narrow_wire_sends_less(r, dtype, tol, ratio):

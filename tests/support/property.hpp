@@ -263,7 +263,7 @@ class PropertyRun {
     device_.read(got.bytes.data(), view, streams_[0]);
     largest_[id] = std::max(largest_[id], want.largest_magnitude());
     double relative = roundings * epsilon(view.dtype);
-    double absolute = view.dtype == DType::f16 || test_.wire == WireKind::fp16 ? 1e-6 : 0;
+    double absolute = view.dtype == DType::f16 ? 1e-6 : 0;
     if (test_.wire == WireKind::bf16) relative += 2.1 * epsilon(DType::bf16);
     if (test_.wire == WireKind::fp16) relative += 2.1 * epsilon(DType::f16);
     // Half a code out and half a code back, in this step and from the last one's residual.

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "gradsync/core/block_kernels.hpp"
 #include "gradsync/core/errors.hpp"
 #include "gradsync/core/graph_capture.hpp"
 #include "gradsync/core/row_sums.hpp"
@@ -111,6 +112,9 @@ class Device {
 
   /// With none, a framework cannot capture a step in a graph.
   virtual GraphCapture* graph_capture() noexcept { return nullptr; }
+
+  /// For gradsync's own devices. Another device for host memory gets the host's.
+  virtual detail::BlockKernels* block_kernels() noexcept { return nullptr; }
 
  private:
   [[noreturn]] static void refuse_int8() {

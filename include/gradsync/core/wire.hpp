@@ -91,6 +91,11 @@ class Exchange {
 
   /// With error feedback: adds what earlier steps left unsent to fp32 `flat`.
   virtual void add_residual(View flat) = 0;
+  /// The same, but it overwrites `flat`, for a wire that looks at the two apart.
+  virtual void read_residual(View flat) {
+    device().transfer(zeroing(flat), stream());
+    add_residual(flat);
+  }
   /// With error feedback: notes what this step leaves unsent. The reducer removes the loss scale,
   /// and keeps the note only for used parameters of a step that is accepted and finite.
   virtual void keep_residual(ConstView flat) = 0;

@@ -89,31 +89,48 @@ struct Quantizer {
     } else {
       scale = same_bits<float>(top) / 127.0F;
       inverse = 127.0F / same_bits<float>(top);
+      largest_residual = top - (6U << 23U);
     }
   }
 
   /// If not, the codes are zeros and the values stay.
   [[nodiscard]] GRADSYNC_ELEMENT bool has_codes() const { return inverse != 0; }
 
-  /// Leaves the rounding error in `value`.
+  /// `value` plus the error that earlier steps left in its place. An error of more than 1/64 of the
+  /// block's largest value comes from a far larger gradient, and is dropped: it would swamp this
+  /// one, and clipping would not catch it. A block without codes sends nothing, so it keeps all.
+  [[nodiscard]] GRADSYNC_ELEMENT float with_feedback(float value, float residual) const {
+    const auto bits = same_bits<std::uint32_t>(residual);
+    return value + same_bits<float>(choose((bits & 0x7fffffffU) <= largest_residual, bits, 0));
+  }
+
+  /// Leaves the rounding error in `value`, which feedback may have taken past the largest code.
   GRADSYNC_ELEMENT std::int8_t encode(float& value) const {
     const auto half =
         same_bits<float>((same_bits<std::uint32_t>(value) & 0x80000000U) | 0x3f000000U);
-    const auto code = static_cast<std::int32_t>(product(value, inverse) + half);
+    auto code = static_cast<std::int32_t>(product(value, inverse) + half);
+    code = code > 127 ? 127 : code;
+    code = code < -127 ? -127 : code;
     value -= product(static_cast<float>(code), scale);
     return static_cast<std::int8_t>(code);
   }
 
   float scale;
   float inverse = 0;
+  std::uint32_t largest_residual = 0x7fffffffU;  ///< As bits.
 };
 
-/// Encodes one block, and leaves the rounding error in `values`.
-GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __restrict values) {
+/// Encodes one block, and leaves the rounding error in `values`. `residual` may be null.
+GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __restrict values,
+                                     const float* __restrict residual) {
   std::uint32_t top = 0;
   for (std::size_t i = 0; i < QuantizedBlock::size; ++i) top = larger_magnitude(top, values[i]);
   const Quantizer quantizer(top);
   block.scale = quantizer.scale;
+  if (residual != nullptr) {
+    for (std::size_t i = 0; i < QuantizedBlock::size; ++i)
+      values[i] = quantizer.with_feedback(values[i], residual[i]);
+  }
   if (!quantizer.has_codes()) {
     for (std::int8_t& code : block.codes) code = 0;
     return;
@@ -125,6 +142,28 @@ GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __
 /// Element `i` of a block.
 GRADSYNC_ELEMENT float dequantized(const QuantizedBlock& block, std::size_t i) {
   return product(block.scale, static_cast<float>(block.codes[i]));
+}
+
+/// Scales one block by a power of two, so that its largest value is in [2^14, 2^15).
+struct HalfScaler {
+  /// `top` has the bits of the block's largest magnitude. Infinities and NaNs stay what they are.
+  GRADSYNC_ELEMENT explicit HalfScaler(std::uint32_t top)
+      : scale(same_bits<float>(exponent_of(top) << 23U)),
+        inverse(same_bits<float>((254 - exponent_of(top)) << 23U)) {}
+
+  [[nodiscard]] GRADSYNC_ELEMENT Half encode(float value) const { return Half(value * inverse); }
+
+  /// The scale's, with its bias. It stays a normal number.
+  static GRADSYNC_ELEMENT std::uint32_t exponent_of(std::uint32_t top) {
+    return (top >> 23U) > 14 ? (top >> 23U) - 14 : 1;
+  }
+
+  float scale;
+  float inverse;
+};
+
+GRADSYNC_ELEMENT float from_half(Half value, float scale) {
+  return product(scale, static_cast<float>(value));
 }
 
 /// Calls `visit(T{})` with the C++ type of a floating-point dtype.

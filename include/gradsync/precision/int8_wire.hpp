@@ -4,11 +4,13 @@
 #include <vector>
 
 #include "gradsync/core/wire.hpp"
+#include "gradsync/device/host/device.hpp"
 
 namespace gradsync::wire {
 
 /// 8.5 bits an element: blocks of 64 codes with an fp32 scale. What rounding loses, on the way out
 /// and on the way back, is added to the next step (error feedback), so that it does not build up.
+/// An error that would swamp the next gradient, as that of a spike would, is dropped.
 class Int8 {
  public:
   static constexpr WireTraits traits() noexcept {
@@ -21,7 +23,7 @@ class Int8 {
 
   static std::size_t scratch_bytes(const BucketShape& shape) noexcept {
     const std::size_t slice = shape.longest_slice();
-    return ((shape.count + slice) * sizeof(float)) + encoded(shape.count) +
+    return (((2 * shape.count) + slice) * sizeof(float)) + encoded(shape.count) +
            (encoded(slice) * static_cast<std::size_t>(shape.ranks()));
   }
 
@@ -40,18 +42,28 @@ class Int8 {
     const View rows = exchange.scratch(encoded(shape.longest_slice()) * ranks, DType::u8)
                           .slice(0, my_blocks.count * ranks);
 
+    const View residual = exchange.scratch(shape.count, DType::f32);
+    const float* errors = residual.as<float>().data();
+    const auto me = static_cast<std::size_t>(exchange.rank());
+    detail::BlockKernels& kernels = detail::block_kernels_of(device, "int8");
+
     exchange.gather(values, exchange.local_scale() * exchange.common_scale());
-    exchange.add_residual(values);
-    device.quantize(blocks, values, stream);
-    exchange.all_to_all(blocks, byte_bounds_, rows);
+    exchange.read_residual(residual);
     if (shape.sharded) {
+      kernels.quantize_with(blocks, values, {errors}, stream);
+      exchange.all_to_all(blocks, byte_bounds_, rows);
       exchange.keep_residual(values);
       device.dequantize(my_values, rows, stream);
     } else {
-      const View sum = exchange.scratch(shape.longest_slice(), DType::f32);
-      device.dequantize(sum, rows, stream);
-      device.quantize(my_blocks, sum, stream);
       // The ranks' residuals are summed, so the owner can carry the second rounding in its own.
+      // That one is as large as the sum's rounding, so it is added to the sum and judged by it.
+      constexpr std::size_t size = QuantizedBlock::size;
+      const View sum = exchange.scratch(shape.longest_slice(), DType::f32);
+      kernels.quantize_with(blocks, values,
+                            {errors, shape.bounds[me] / size, shape.bounds[me + 1] / size}, stream);
+      exchange.all_to_all(blocks, byte_bounds_, rows);
+      device.dequantize(sum, rows, stream);
+      kernels.quantize_with(my_blocks, sum, {errors + shape.bounds[me]}, stream);
       device.transfer({my_values, sum, 1, true}, stream);
       exchange.keep_residual(values);
       exchange.all_gather(blocks, byte_bounds_);

@@ -37,6 +37,48 @@ TEST_CASE("the int8 kernel gives the host loop's bits, wherever in a block the l
   });
 }
 
+TEST_CASE("the kernels for feedback and for scaled fp16 give the host loops' bits") {
+  once([] {
+    CudaDevice device;
+    detail::BlockKernels& kernels = *device.block_kernels();
+    detail::BlockKernels& host = *host_device().block_kernels();
+    constexpr std::size_t blocks = 22;
+    Values values = random_values(blocks * 64, DType::f32, 13);
+    Values errors = random_values(blocks * 64, DType::f32, 14);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      const int exponent = (10 * static_cast<int>(i / 64)) - 110;
+      values[i] = i / 64 == 9 ? 0 : std::ldexp(values[i], exponent);
+      errors[i] = std::ldexp(errors[i], exponent - 5);  // about half are dropped
+    }
+    const auto same = [](const Tensor& tensor, ConstView expected) {
+      return std::memcmp(bytes_of(tensor.view).data(), expected.data, expected.bytes()) == 0;
+    };
+    std::vector<float> on_host(values.begin(), values.end());
+    const Tensor on_device(values, DType::f32);
+
+    Bytes halves(blocks * sizeof(detail::HalfBlock));
+    const Tensor device_halves(halves.size(), DType::u8);
+    host.to_halves(halves, on_host, {});
+    kernels.to_halves(device_halves.view, on_device.view, {});
+    CHECK(same(device_halves, halves));
+    std::vector<float> sums(values.size() / 2);
+    const Tensor device_sums(sums.size(), DType::f32);
+    host.from_halves(sums, halves, 0.3, {});
+    kernels.from_halves(device_sums.view, device_halves.view, 0.3, {});
+    CHECK(same(device_sums, sums));
+
+    Bytes codes(blocks * sizeof(QuantizedBlock));
+    const Tensor device_codes(codes.size(), DType::u8);
+    const std::vector<float> residual(errors.begin(), errors.end());
+    const Tensor device_residual(errors, DType::f32);
+    host.quantize_with(codes, on_host, {residual.data(), 3, 5}, {});
+    kernels.quantize_with(device_codes.view, on_device.view,
+                          {device_residual.view.as<float>().data(), 3, 5}, {});
+    CHECK(same(device_codes, codes));
+    CHECK(same(on_device, on_host));
+  });
+}
+
 #ifdef GRADSYNC_SIMULATED
 TEST_CASE("the warps of the int8 kernels ask for few more sectors than their bytes fill") {
   once([] {

@@ -72,17 +72,7 @@ class BucketExchange final : public Exchange {
     require_flat(flat, "gather");
     ++reads_;
     if (!late_) deferred_.copy_on_own_stream(schedule_.plan()[bucket_], 1);
-    std::size_t written = 0;
-    const auto pad_to = [&](std::size_t end) {
-      if (end > written) transfers_.push_back(zeroing(flat.slice(written, end - written)));
-    };
-    for (const auto& [piece, position, owner] : entry().layout.segments) {
-      pad_to(position);
-      append(read(flat.slice(position, piece.count), piece, scale));
-      written = position + piece.count;
-    }
-    pad_to(flat.count);
-    submit();
+    fill(flat, [&](View to, const Piece& piece) { return read(to, piece, scale); });
   }
 
   void scatter(ConstView flat) override {
@@ -102,6 +92,14 @@ class BucketExchange final : public Exchange {
                             scales_.loss, true});
     }
     submit();
+  }
+
+  void read_residual(View flat) override {
+    require_feedback(flat);
+    fill(flat, [&](View to, const Piece& piece) {
+      return scales_.feedback ? Transfer{to, schedule_.residuals()->view(piece), scales_.loss}
+                              : zeroing(to);
+    });
   }
 
   void keep_residual(ConstView flat) override {
@@ -161,6 +159,22 @@ class BucketExchange final : public Exchange {
     if (!late_) return scaled_copy(to, local_.source(piece), scale);
     const ConstView whole = local_.late_source(piece.id);
     return scaled_copy(to, whole.data ? whole.slice(piece.offset, piece.count) : whole, scale);
+  }
+
+  /// Writes all of `flat`: `source(to, piece)` is each piece's transfer, and the padding is zeros.
+  template <class Source>
+  void fill(View flat, Source source) {
+    std::size_t written = 0;
+    const auto pad_to = [&](std::size_t end) {
+      if (end > written) transfers_.push_back(zeroing(flat.slice(written, end - written)));
+    };
+    for (const auto& [piece, position, owner] : entry().layout.segments) {
+      pad_to(position);
+      append(source(flat.slice(position, piece.count), piece));
+      written = position + piece.count;
+    }
+    pad_to(flat.count);
+    submit();
   }
 
   /// Extends the last transfer if this one continues it, since a launch takes only so many.

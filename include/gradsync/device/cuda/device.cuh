@@ -36,7 +36,7 @@ class Connection;
 class StepGraph;
 
 /// One GPU's memory and kernels. Each call makes the GPU current, and restores what was before.
-class CudaDevice final : public Device {
+class CudaDevice final : public Device, private detail::BlockKernels {
  public:
   using Device::transfer;
 
@@ -53,7 +53,8 @@ class CudaDevice final : public Device {
     using namespace detail::gpu;
     const OnDevice on(index_);
     preload<TransferBody<DefaultTiling, small_table>, TransferBody<DefaultTiling, large_table>,
-            MeasureBody, SumRowsBody, QuantizeBody, DequantizeBody, SignalBody>();
+            MeasureBody, SumRowsBody, QuantizeBody, DequantizeBody, ToHalvesBody, FromHalvesBody,
+            SignalBody>();
     ordering_ = make_event();
     measured_ = make_event();
     holds_.emplace();
@@ -127,8 +128,7 @@ class CudaDevice final : public Device {
   }
 
   void quantize(View blocks, View values, Stream stream) override {
-    const Queuing queuing(*this, stream);
-    detail::gpu::launch_quantize(blocks, values, stream);
+    quantize_with(blocks, values, {}, stream);
   }
 
   void dequantize(View values, ConstView blocks, Stream stream) override {
@@ -172,6 +172,7 @@ class CudaDevice final : public Device {
   }
 
   GraphCapture* graph_capture() noexcept override { return &capture_; }
+  detail::BlockKernels* block_kernels() noexcept override { return this; }
 
  private:
   friend class detail::gpu::Connection;
@@ -185,6 +186,22 @@ class CudaDevice final : public Device {
       }
     }
   };
+
+  void quantize_with(View blocks, View values, detail::Feedback feedback, Stream stream) override {
+    const Queuing queuing(*this, stream);
+    detail::gpu::launch_quantize(blocks, values, feedback, stream);
+  }
+
+  void to_halves(View blocks, ConstView values, Stream stream) override {
+    const Queuing queuing(*this, stream);
+    detail::gpu::launch_to_halves(blocks, values, stream);
+  }
+
+  void from_halves(View values, ConstView blocks, double scale, Stream stream) override {
+    if (values.count < detail::HalfBlock::size) return;
+    const Queuing queuing(*this, stream);
+    detail::gpu::launch_from_halves(values, blocks, scale, stream);
+  }
 
   static int existing(std::optional<int> index) {
     int count = 0;

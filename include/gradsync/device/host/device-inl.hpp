@@ -59,7 +59,7 @@ inline double scale_and_square(View view, double scale) {
 }
 
 /// Host memory and loops. It has no state, so all threads share one.
-class HostDevice final : public Device {
+class HostDevice final : public Device, private BlockKernels {
  public:
   using Device::transfer;
 
@@ -96,10 +96,8 @@ class HostDevice final : public Device {
     *squared_norm = total;
   }
 
-  void quantize(View blocks, View values, Stream /*stream*/) override {
-    run_vectorized<QuantizeLoop>(static_cast<QuantizedBlock*>(blocks.data),
-                                 static_cast<float*>(values.data),
-                                 values.count / QuantizedBlock::size);
+  void quantize(View blocks, View values, Stream stream) override {
+    quantize_with(blocks, values, {}, stream);
   }
 
   void dequantize(View values, ConstView blocks, Stream /*stream*/) override {
@@ -122,6 +120,29 @@ class HostDevice final : public Device {
 
   void write(View to, const void* host, Stream /*stream*/) override {
     if (to.count > 0) std::memcpy(to.data, host, to.bytes());
+  }
+
+  BlockKernels* block_kernels() noexcept override { return this; }
+
+ private:
+  void quantize_with(View blocks, View values, Feedback feedback, Stream /*stream*/) override {
+    run_vectorized<QuantizeLoop>(static_cast<QuantizedBlock*>(blocks.data),
+                                 static_cast<float*>(values.data),
+                                 values.count / QuantizedBlock::size, feedback);
+  }
+
+  void to_halves(View blocks, ConstView values, Stream /*stream*/) override {
+    run_vectorized<ToHalvesLoop>(static_cast<HalfBlock*>(blocks.data),
+                                 static_cast<const float*>(values.data),
+                                 values.count / HalfBlock::size);
+  }
+
+  void from_halves(View values, ConstView blocks, double scale, Stream /*stream*/) override {
+    const std::size_t count = values.count / HalfBlock::size;
+    if (count == 0) return;
+    run_vectorized<FromHalvesLoop>(
+        static_cast<float*>(values.data), static_cast<const HalfBlock*>(blocks.data), count,
+        blocks.bytes() / sizeof(HalfBlock) / count, static_cast<float>(scale));
   }
 };
 

@@ -164,9 +164,12 @@ struct SquareLoop {
 };
 
 struct QuantizeLoop {
-  GRADSYNC_HOST_INLINE static void run(QuantizedBlock* blocks, float* values, std::size_t count) {
+  GRADSYNC_HOST_INLINE static void run(QuantizedBlock* blocks, float* values, std::size_t count,
+                                       Feedback feedback) {
     for (std::size_t b = 0; b < count; ++b) {
-      quantize_block(blocks[b], values + (b * QuantizedBlock::size));
+      const std::size_t at = b * QuantizedBlock::size;
+      quantize_block(blocks[b], values + at,
+                     feedback.reaches(b) ? feedback.residual + at : nullptr);
     }
   }
 };
@@ -181,6 +184,37 @@ struct DequantizeLoop {
         const QuantizedBlock& block = blocks[(row * count) + b];
         for (std::size_t i = 0; i < QuantizedBlock::size; ++i) values[i] += dequantized(block, i);
       }
+    }
+  }
+};
+
+struct ToHalvesLoop {
+  GRADSYNC_HOST_INLINE static void run(HalfBlock* __restrict blocks, const float* __restrict values,
+                                       std::size_t count) {
+    for (std::size_t b = 0; b < count; ++b, values += HalfBlock::size) {
+      std::uint32_t top = 0;
+      for (std::size_t i = 0; i < HalfBlock::size; ++i) top = larger_magnitude(top, values[i]);
+      const HalfScaler scaler(top);
+      blocks[b].scale = scaler.scale;
+      for (std::size_t i = 0; i < HalfBlock::size; ++i) {
+        store_at(blocks[b].values, i, scaler.encode(values[i]));
+      }
+    }
+  }
+};
+
+struct FromHalvesLoop {
+  GRADSYNC_HOST_INLINE static void run(float* __restrict values, const HalfBlock* __restrict blocks,
+                                       std::size_t count, std::size_t rows, float scale) {
+    for (std::size_t b = 0; b < count; ++b, values += HalfBlock::size) {
+      float sums[HalfBlock::size] = {};  // NOLINT(modernize-avoid-c-arrays)
+      for (std::size_t row = 0; row < rows; ++row) {
+        const HalfBlock& block = blocks[(row * count) + b];
+        for (std::size_t i = 0; i < HalfBlock::size; ++i) {
+          sums[i] += from_half(load_at<Half>(block.values, i), block.scale);
+        }
+      }
+      for (std::size_t i = 0; i < HalfBlock::size; ++i) values[i] = sums[i] * scale;
     }
   }
 };
