@@ -84,6 +84,23 @@ TEST_CASE("the manual's joined rank follows a dense and a sparse reducer through
   });
 }
 
+TEST_CASE("the manual clips a dense and a sparse gradient by one norm") {
+  NormGroup group{backend::Threads()};
+  SparseReducer tables({{"embedding", {8, 1}}}, backend::Threads());
+  Reducer dense({{"w", {1}}}, backend::Threads());
+  dense.add(0, std::vector{3.0F});
+  tables.add(0, std::vector<std::int64_t>{3}, std::vector{4.0F});
+
+  dense.finish();
+  tables.finish();
+  group.share({&dense, &tables});  // a NormGroup
+  dense.clip(1.0);
+  tables.clip(1.0);
+
+  CHECK(dense.gradient(0).as<float>()[0] == doctest::Approx(0.6));
+  CHECK(tables.gradient(0).values.as<float>()[0] == doctest::Approx(0.8));
+}
+
 TEST_CASE("the manual's sparse step and buffer rules are right") {
   run_threads(2, [](backend::Threads ranks) {
     const std::vector<std::int64_t> token_ids{7, 40 + ranks.rank(), 7};

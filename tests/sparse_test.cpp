@@ -1,3 +1,4 @@
+#include <gradsync/norm_group.hpp>
 #include <limits>
 #include <numeric>
 
@@ -96,6 +97,71 @@ TEST_CASE("a sparse main grad keeps the small terms that bf16 loses") {
   };
   CHECK(sum_of(true) == 1025);
   CHECK(sum_of(false) == 1024);
+}
+
+TEST_CASE("dense and sparse gradients lose their loss scale, and are clipped by one norm") {
+  run_threads(2, [](backend::Threads end) {
+    NormGroup group(end.duplicate());
+    SparseReducer tables({{"words", {9, 2}}, {"idle", {4, 1}}}, end.duplicate());
+    Reducer dense({{"w", {1}}}, std::move(end));
+    const auto step = [&](float last) {
+      dense.clear();
+      tables.clear();
+      dense.add(0, Floats{12 * 1024});
+      // Row 1 has the mean (3, 0), and row 7 (0, 4). Repeats are added before they are squared.
+      tables.add(0, Rows{1, 1}, Floats{1024, 0, 2048, 0});
+      if (dense.rank() == 1) tables.add(0, Rows{7}, Floats{0, last * 1024});
+      dense.finish();
+      tables.finish();
+    };
+    dense.set_loss_scale(1024);
+    tables.set_loss_scale(1024);
+    step(8);
+    CHECK((values_of(tables) == Floats{3, 0, 0, 4}));
+    CHECK(tables.norm().value == 5);
+    group.share({&dense, &tables});
+    CHECK(tables.norm().value == 13);
+    CHECK(dense.norm().value == 13);
+    dense.clip(6.5);
+    tables.clip(6.5);
+    CHECK((values_of(tables) == Floats{1.5, 0, 0, 2}));
+    CHECK(dense.gradient(0).as<float>()[0] == 6);
+
+    step(std::numeric_limits<float>::infinity());
+    CHECK(dense.norm().finite);
+    CHECK_MENTIONS(message_of<UsageError>([&] { group.share({&tables, &tables}); }), "twice");
+    group.share({&dense, &tables});
+    CHECK_FALSE(dense.norm().finite);
+
+    tables.clear();
+    dense.rank() == 0 ? tables.abandon() : tables.finish();
+    CHECK_FALSE(tables.norm().finite);
+    tables.finish();
+    CHECK(tables.norm().value == 0);
+  });
+}
+
+TEST_CASE("a sparse loss scale or norm that would give a wrong number is refused") {
+  SparseReducer tables({{"words", {5, 1}}}, backend::Threads());
+  const auto refusal = [](auto call) { return message_of<UsageError>(call); };
+  CHECK_MENTIONS(refusal([&] { tables.set_loss_scale(0); }), "finite and positive");
+  CHECK_MENTIONS(refusal([&] { tables.norm(); }), "after finish");
+  tables.add(0, Rows{4}, Floats{2});
+  tables.finish();
+  tables.set_loss_scale(8);
+  CHECK_MENTIONS(refusal([&] { tables.add(0, Rows{4}, Floats{8}); }), "with a loss scale");
+  tables.set_loss_scale(1);
+  tables.add(0, Rows{4}, Floats{1});
+  CHECK_MENTIONS(refusal([&] { tables.set_loss_scale(8); }), "'words' still has");
+  CHECK_MENTIONS(refusal([&] { tables.clip(1); }), "after finish");
+  tables.finish();
+  CHECK(tables.norm().value == 3);
+
+  run_threads(2, [](backend::Threads end) {
+    SparseReducer differing({{"words", {5, 1}}}, std::move(end));
+    differing.set_loss_scale(1 + differing.rank());
+    CHECK_MENTIONS(message_of<MismatchError>([&] { differing.finish(); }), "loss scale");
+  });
 }
 
 TEST_CASE("a bad sparse contribution is refused by name, and loses nothing") {

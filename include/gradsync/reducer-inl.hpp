@@ -108,21 +108,14 @@ GRADSYNC_INLINE void ReducerBase::assume_cleared(Stream stream) {
   core_->results().clear(stream, false);
 }
 
-GRADSYNC_INLINE Norm ReducerBase::norm(Stream stream) {
-  Norm result;
-  core_->results().with_norm("norm", stream, [&](detail::Finalizer& on) { result = on.norm(); });
-  return result;
-}
+GRADSYNC_INLINE Norm ReducerBase::norm(Stream stream) { return core_->results().norm(stream); }
 
 GRADSYNC_INLINE ConstView ReducerBase::squared_norm(Stream stream) {
-  View result;
-  core_->results().with_norm("squared_norm", stream,
-                             [&](detail::Finalizer& on) { result = on.squared_norm(); });
-  return result;
+  return core_->results().squared_norm(stream);
 }
 
 GRADSYNC_INLINE void ReducerBase::clip(double max_norm, Stream stream) {
-  core_->results().with_norm("clip", stream, [&](detail::Finalizer& on) { on.clip(max_norm); });
+  core_->results().clip(max_norm, stream);
 }
 
 GRADSYNC_INLINE View ReducerBase::residual(ParamId id, Stream stream) {

@@ -25,6 +25,8 @@ GRADSYNC_INLINE void SparseReducer::add(ParamId id, std::span<const std::int64_t
 
 GRADSYNC_INLINE void SparseReducer::set_weight(double weight) { step_->set_weight(weight); }
 
+GRADSYNC_INLINE void SparseReducer::set_loss_scale(double scale) { step_->set_loss_scale(scale); }
+
 GRADSYNC_INLINE const StepReport& SparseReducer::finish(Stream stream) {
   return step_->finish(stream, detail::Ending::normal);
 }
@@ -46,6 +48,18 @@ GRADSYNC_INLINE SparseGradient SparseReducer::gradient(ParamId id) const {
   const auto& table = step_->table(id, "gradient");
   return table.reduced ? SparseGradient{table.rows, table.values} : SparseGradient{};
 }
+
+GRADSYNC_INLINE Norm SparseReducer::norm(Stream stream) { return step_->norm(stream); }
+
+GRADSYNC_INLINE ConstView SparseReducer::squared_norm(Stream stream) {
+  return step_->squared_norm(stream);
+}
+
+GRADSYNC_INLINE void SparseReducer::clip(double max_norm, Stream stream) {
+  step_->clip(max_norm, stream);
+}
+
+GRADSYNC_INLINE detail::NormHolder& SparseReducer::norm_holder() noexcept { return *step_; }
 
 GRADSYNC_INLINE Owner SparseReducer::storage() const noexcept { return step_->storage(); }
 

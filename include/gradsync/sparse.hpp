@@ -10,7 +10,9 @@
 #include "gradsync/core/report.hpp"
 
 namespace gradsync {
+class NormGroup;
 namespace detail {
+class NormHolder;
 class SparseStep;
 }  // namespace detail
 
@@ -54,6 +56,10 @@ class SparseReducer {
   /// not. Other values need `Reduction::weighted_mean`.
   void set_weight(double weight);
 
+  /// The factor that the loss was multiplied by. `finish` removes it. It stays in force, and must
+  /// be the same on every rank.
+  void set_loss_scale(double scale);
+
   /// Collective: ends the step. The gradients are then ready for the host, or for work queued on
   /// `stream`. The report's `bytes_sent` includes the row ids, and it has no buckets. If the rows
   /// do not fit in memory, every rank gets a `ResourceError`, and can still abandon the step.
@@ -83,11 +89,18 @@ class SparseReducer {
   /// The reduced gradient, or an empty one. It is valid until the next `add`, `finish` or `clear`.
   [[nodiscard]] SparseGradient gradient(ParamId id) const;
 
+  /// The norm of all tables' gradients, and clipping by it, as in `ReducerBase`. A `NormGroup`
+  /// makes it the norm of the dense and the sparse gradients together.
+  Norm norm(Stream stream = {});
+  ConstView squared_norm(Stream stream = {});
+  void clip(double max_norm, Stream stream = {});
+
   /// Keeps the memory behind the gradients' values alive, even past the reducer.
   [[nodiscard]] Owner storage() const noexcept;
 
   /// Drops the gradients and any contributions, after the reads queued on `stream`. A gradient that
-  /// is not cleared carries over into the next mean. A sum cannot carry over, and throws.
+  /// is not cleared carries over into the next mean. With a sum or a loss scale it cannot, and
+  /// throws.
   void clear(Stream stream = {});
 
   [[nodiscard]] int rank() const noexcept;
@@ -95,6 +108,8 @@ class SparseReducer {
   [[nodiscard]] std::span<const Parameter> parameters() const noexcept;
 
  private:
+  friend class NormGroup;
+  [[nodiscard]] detail::NormHolder& norm_holder() noexcept;
   [[nodiscard]] int last_rank_with_data() const noexcept;
 
   std::unique_ptr<detail::SparseStep> step_;

@@ -13,6 +13,7 @@
 #include "gradsync/core/report.hpp"
 #include "gradsync/detail/comm/agreement.hpp"
 #include "gradsync/detail/comm/step_record.hpp"
+#include "gradsync/device/element.hpp"
 
 namespace gradsync::detail {
 
@@ -42,6 +43,12 @@ struct Declaration {
           cat("a weight of ", value, " needs Reduction::weighted_mean in the options."));
     }
     weight = value;
+  }
+
+  static void check_loss_scale(double scale) {
+    if (!(scale > 0) || !is_finite(scale)) {
+      throw UsageError(cat("a loss scale must be finite and positive, and ", scale, " is not."));
+    }
   }
 
   /// Only the loss scale stays in force.

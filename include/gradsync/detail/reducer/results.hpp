@@ -7,7 +7,7 @@ namespace gradsync::detail {
 
 /// The calls that read a step's gradients, measure and clip them, and drop them. `ReducerBase` has
 /// their contracts.
-class Results {
+class Results final : public NormHolder {
  public:
   using Lock = StepState::Lock;
 
@@ -48,15 +48,12 @@ class Results {
     return residuals->view(id);
   }
 
-  /// Runs `work(finalizer)` on the communication stream, for a call that needs the step's norm.
-  template <class Work>
-  void with_norm(const char* call, Stream stream, Work work) {
+  void with_norm(const char* call, Stream stream,
+                 const std::function<void(GradientNorm&)>& work) override {
     const Lock lock = state_.enter(call, Phase::idle);
-    if (!finalizer_.has_result()) {
-      throw UsageError(cat(call, " must come after finish and before clear."));
-    }
+    finalizer_.norm().require_result(call);
     state_.label("the norm");
-    streams_.communicate(stream, [&] { work(finalizer_); });
+    streams_.communicate(stream, [&] { work(finalizer_.norm()); });
   }
 
   void clear(Stream stream, bool zero_places) {
@@ -69,7 +66,7 @@ class Results {
       for (ParamId id = 0; id < model_.size(); ++id) local_.order_stream(id, stream);
     }
     local_.clear(0, model_.size(), stream, zero_places);
-    finalizer_.forget_result();
+    finalizer_.norm().forget_result();
     state_.set_spoiled(false);
   }
 
@@ -81,7 +78,7 @@ class Results {
     }
     local_.order_stream(id, stream, state_.phase() == Phase::idle);
     local_.clear(id, id + 1, stream, true);
-    finalizer_.forget_result();
+    finalizer_.norm().forget_result();
   }
 
  private:

@@ -70,8 +70,8 @@ class StepCapture {
     state_.label("a capture");
     streams_.communicate(stream, [&] { queue_deferred_work(); });
     HostState known{{},
-                    finalizer_.has_result(),
-                    finalizer_.measured(),
+                    finalizer_.norm().has_result(),
+                    finalizer_.norm().measured(),
                     state_.declared().loss_scale,
                     state_.last_report()};
     for (ParamId id = 0; id < local_.size(); ++id) known.filled.push_back(local_[id].filled());
@@ -101,7 +101,7 @@ class StepCapture {
       protocol_.combine(declared.step);
     });
     local_.end_replay(captured.filled);
-    finalizer_.end_replay(captured.has_result, captured.measured);
+    finalizer_.norm().end_replay(captured.has_result, captured.measured);
     report_replay(captured.report, Clock::now() - began, queuing);
     state_.end_step();
     return state_.last_report();

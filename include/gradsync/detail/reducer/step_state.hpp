@@ -9,7 +9,6 @@
 #include "gradsync/detail/comm/step_protocol.hpp"
 #include "gradsync/detail/plan/gradient_check.hpp"
 #include "gradsync/detail/reducer/local_gradients.hpp"
-#include "gradsync/device/element.hpp"
 
 namespace gradsync::detail {
 
@@ -97,9 +96,7 @@ class StepState {
   void set_note(AdapterNote note) noexcept { declared_.note = note; }
 
   void set_loss_scale(double scale) {
-    if (!(scale > 0) || !is_finite(scale)) {
-      throw UsageError(cat("a loss scale must be finite and positive, and ", scale, " is not."));
-    }
+    Declaration::check_loss_scale(scale);
     if (phase_ == Phase::open) require_can_carry(scale);
     declared_.loss_scale = scale;
   }

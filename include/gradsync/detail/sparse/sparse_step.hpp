@@ -4,12 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "gradsync/detail/comm/gradient_norm.hpp"
 #include "gradsync/detail/comm/step_protocol.hpp"
 #include "gradsync/detail/comm/stream_order.hpp"
 #include "gradsync/detail/plan/gradient_check.hpp"
@@ -22,7 +25,7 @@ namespace gradsync::detail {
 
 /// The steps of a `SparseReducer`, which has the contracts. A step ends with the step record, an
 /// exchange of the row ids, and one all-reduce for each dtype.
-class SparseStep {
+class SparseStep final : public NormHolder {
  public:
   struct Table {
     std::unique_ptr<RowLog> log;
@@ -44,6 +47,11 @@ class SparseStep {
     require_same(channel_, manifest_of({cat("a SparseReducer of gradsync ", GRADSYNC_VERSION),
                                         cat("the reduction ", name_of_reduction(reduction))}));
     require_same(channel_, manifest_of(model_));
+    norm_.emplace(channel_, false, [this](std::vector<View>& views) {
+      for (const Table& table : tables_) {
+        if (table.reduced && table.values.count > 0) views.push_back(table.values);
+      }
+    });
   }
   ~SparseStep() {
     if (open_) channel_.leave("its SparseReducer was destroyed in mid-step");
@@ -64,6 +72,20 @@ class SparseStep {
     declared_.set_weight(weight, reduction_);
   }
 
+  void set_loss_scale(double scale) {
+    channel_.throw_if_failed();
+    Declaration::check_loss_scale(scale);
+    if (carried_ && scale != 1) refuse_to_carry(*carried_, "a loss scale");
+    declared_.loss_scale = scale;
+  }
+
+  void with_norm(const char* call, Stream stream,
+                 const std::function<void(GradientNorm&)>& work) override {
+    channel_.throw_if_failed();
+    norm_->require_result(call);
+    streams_.communicate(stream, [&] { work(*norm_); });
+  }
+
   void clear(Stream stream) {
     channel_.throw_if_failed();
     streams_.hand_to(stream);
@@ -71,6 +93,8 @@ class SparseStep {
       table.log->clear();
       table.touched = table.reduced = false;
     }
+    carried_.reset();
+    norm_->forget_result();
   }
 
   const StepReport& finish(Stream stream, Ending ending) {
@@ -91,7 +115,13 @@ class SparseStep {
     });
     make_room(bytes);
     channel_.fail_if_throws([&] {
-      if (report_.outcome == Outcome::reduced) reduce(scales);
+      if (report_.outcome == Outcome::reduced) {
+        reduce(scales);
+        const double loss_scale = protocol_.loss_scale();
+        norm_->finish(1 / loss_scale, loss_scale != 1);
+      } else {
+        norm_->drop(report_.outcome);
+      }
       streams_.hand_to(stream);
     });
     for (Table& table : tables_) {
@@ -101,6 +131,7 @@ class SparseStep {
     report_.exposed = Clock::now() - declared_.finish_began;
     declared_.next_step();
     open_ = false;
+    carried_.reset();
     return report_;
   }
 
@@ -180,15 +211,20 @@ class SparseStep {
     for (ParamId id = 0; !open_ && id < tables_.size(); ++id) {
       Table& table = tables_[id];
       if (!table.reduced) continue;
-      if (reduction_ == Reduction::sum) {
-        misuse(id, "still has the last step's gradient, which cannot carry over with a sum. Call ",
-               "clear first.");
-      }
+      if (reduction_ == Reduction::sum) refuse_to_carry(id, "a sum");
+      if (declared_.loss_scale != 1) refuse_to_carry(id, "a loss scale");
       table.log->append(table.rows, table.values, stream);
       table.touched = true;
       table.reduced = false;
+      carried_ = id;
     }
+    norm_->forget_result();
     open_ = true;
+  }
+
+  [[noreturn]] void refuse_to_carry(ParamId id, const char* obstacle) const {
+    misuse(id, "still has the last step's gradient, which cannot carry over with ", obstacle,
+           ". Call clear first.");
   }
 
   [[nodiscard]] std::span<std::uint64_t> row_counts(StepRecord& record, ParamId id) const noexcept {
@@ -283,7 +319,9 @@ class SparseStep {
   std::unique_ptr<RowSums> sums_;  ///< After `tables_`, whose logs need it destroyed first.
   Buffer matrices_;
   std::size_t capacity_ = 0;
+  std::optional<GradientNorm> norm_;  ///< Made once the ranks are known to agree.
   bool open_ = false;
+  std::optional<ParamId> carried_;  ///< A table whose last gradient is part of this step.
   int exceptions_ = std::uncaught_exceptions();
   StepReport report_;
   std::vector<std::uint64_t> words_;
