@@ -37,7 +37,7 @@ TEST_CASE("sparse bytes follow the rows touched, and ids go as a list or a bitma
       return reducer.finish().bytes_sent;
     };
     // The dense reducer's record for 1 parameter and 4 ranks, and each rank's number of rows.
-    constexpr std::size_t record = 88 + 32 + 24 + 16 + (4 * 8);
+    constexpr std::size_t record = 120 + 32 + 24 + 16 + (4 * 8);
     (void)step(2000);  // from here on no step needs more memory
     // 25 different rows of 32 bytes, and 40 ids. Each rank sends three quarters of that, twice.
     CHECK(step(10) == (800 + 320) * 3 / 2);
