@@ -17,6 +17,7 @@
 #include <string>
 #include <system_error>
 
+#include "gradsync/backend/detail/descriptor.hpp"
 #include "gradsync/backend/detail/shm/shared_mappings.hpp"
 
 namespace gradsync::detail {
@@ -74,16 +75,6 @@ class MemoryFile {
   }
 
  private:
-  struct Descriptor {
-    Descriptor() = default;
-    Descriptor(const Descriptor&) = delete;
-    Descriptor& operator=(const Descriptor&) = delete;
-    ~Descriptor() {
-      if (number >= 0) close(number);
-    }
-    int number = -1;
-  };
-
   static std::string name(std::uint64_t token) { return cat("gradsync-", token); }
 
   [[noreturn]] static void fail(int code) {

@@ -26,10 +26,11 @@ enum class AfterFork : std::uint8_t {
 /// This process's shared mappings. It replaces each with private memory in a forked child.
 class SharedMappings {
  public:
-  /// Maps the start of a file, which may then be closed. Throws `std::system_error`.
-  static Buffer map(int file, std::size_t bytes, AfterFork after_fork) {
+  /// Maps part of a file, which may then be closed. Only `AfterFork::zeros` allows an `offset`.
+  /// Throws `std::system_error`.
+  static Buffer map(int file, std::size_t bytes, AfterFork after_fork, std::size_t offset = 0) {
     SharedMappings& all = instance();
-    const auto entry = all.add(file, bytes, after_fork);
+    const auto entry = all.add(file, bytes, after_fork, static_cast<off_t>(offset));
     return {entry->data, [&all, entry](void* /*data*/) { all.remove(entry); }};
   }
 
@@ -59,14 +60,14 @@ class SharedMappings {
     return *all;
   }
 
-  Entry add(int file, std::size_t bytes, AfterFork after_fork) {
+  Entry add(int file, std::size_t bytes, AfterFork after_fork, off_t offset) {
     const std::scoped_lock lock(mutex_);
     const auto entry = mappings_.insert(mappings_.end(), {nullptr, bytes, after_fork});
     const bool keeps_file = after_fork == AfterFork::values && bytes > most_copied_bytes;
     if (keeps_file) entry->file = fcntl(file, F_DUPFD_CLOEXEC, 0);
     entry->data = keeps_file && entry->file < 0
                       ? MAP_FAILED
-                      : mmap(nullptr, bytes, read_write, MAP_SHARED, file, 0);
+                      : mmap(nullptr, bytes, read_write, MAP_SHARED, file, offset);
     if (entry->data == MAP_FAILED) {
       const int code = errno;
       close_file(*entry);
