@@ -19,7 +19,7 @@ target_include_directories(gradsync INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE
 target_link_libraries(gradsync INTERFACE Threads::Threads)
 
 include(.cmake/components.cmake)
-gradsync_add_components(mpi cuda nccl)
+gradsync_add_components(mpi gloo cuda nccl)
 
 if(GRADSYNC_INSTALL)
   include(.cmake/install.cmake OPTIONAL)

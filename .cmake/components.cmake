@@ -1,5 +1,5 @@
-# The optional targets gradsync::compiled, gradsync::mpi, gradsync::cuda and gradsync::nccl. The
-# source tree and the installed package both make them here, from the dependencies of the machine that uses them.
+# The optional targets gradsync::compiled, mpi, gloo, cuda and nccl. The source tree and the installed
+# package both make them here, from the dependencies of the machine that uses them.
 
 function(gradsync_component name)
   add_library(gradsync::${name} INTERFACE IMPORTED GLOBAL)
@@ -45,6 +45,16 @@ macro(gradsync_add_components)
       else()
         set(gradsync_mpi_MISSING "MPI (on Debian, libopenmpi-dev)")
       endif()
+    elseif(gradsync_name STREQUAL "gloo")
+      # Gloo's own package would define a target `gloo`, as a project that builds PyTorch does.
+      find_path(GLOO_INCLUDE_DIR gloo/config.h HINTS ${GLOO_ROOT} ENV GLOO_ROOT PATH_SUFFIXES include)
+      find_library(GLOO_LIBRARY gloo HINTS ${GLOO_ROOT} ENV GLOO_ROOT PATH_SUFFIXES lib)
+      if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
+        gradsync_component(gloo ${GLOO_LIBRARY})
+        target_include_directories(gradsync::gloo INTERFACE ${GLOO_INCLUDE_DIR})
+      else()
+        set(gradsync_gloo_MISSING "Gloo (on Debian, libgloo-dev; or set GLOO_ROOT to its folder)")
+      endif()
     elseif(gradsync_name MATCHES "^(cuda|nccl)$")
       find_package(CUDAToolkit 12.1 QUIET)
       if(NOT CUDAToolkit_FOUND)
@@ -65,7 +75,7 @@ macro(gradsync_add_components)
       endif()
     else()
       set(gradsync_${gradsync_name}_MISSING
-          "a component of that name; there are compiled, mpi, cuda and nccl")
+          "a component of that name; there are compiled, mpi, gloo, cuda and nccl")
     endif()
   endforeach()
 endmacro()

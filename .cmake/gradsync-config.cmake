@@ -1,4 +1,4 @@
-# find_package(gradsync [COMPONENTS compiled mpi cuda nccl]) of an installed gradsync.
+# find_package(gradsync [COMPONENTS compiled mpi gloo cuda nccl]) of an installed gradsync.
 
 cmake_policy(VERSION 3.21)
 include(CMakeFindDependencyMacro)

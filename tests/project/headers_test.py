@@ -16,6 +16,7 @@ NVCC = Path(COMPILER).name == "nvcc"
 NEEDS = {
     "torch": r"<(torch|ATen|c10)/",
     "mpi": r"<mpi\.h>",
+    "gloo": r"<gloo/",
     "cuda": r"<(cuda|cub/|thrust/)",
     "nccl": r"<nccl\.h>",
     "dlpack": r"<dlpack/",

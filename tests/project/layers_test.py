@@ -24,10 +24,11 @@ BELOW = {
     "adapters": COMMUNICATION | POLICIES | {"detail/buffers", "top"},
     "testing": COMMUNICATION | POLICIES | {"top"},
 }
-SYSTEM = r"(sys|linux)/|(unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h"
+SYSTEM = r"(sys|linux|net|netinet)/|(unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h"
 # The headers that may reach each library, directly or through another header.
 THIRD_PARTY = {
     r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)",
+    r"gloo/": r"backend/(gloo\.hpp|detail/gloo/standalone/)",
     r"nccl\.h": r"backend/(detail/)?nccl",
     r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|backend/(detail/)?nccl|step_graph\.cuh",
     r"thrust/": r"adapters/thrust",

@@ -138,11 +138,11 @@ class Packaging(unittest.TestCase):
             "components",
             f"-DCMAKE_PREFIX_PATH={self.prefix}",
             f"-DNEEDED={';'.join(present)}",
-            "-DWANTED=gloo",
+            "-DWANTED=ucx",
             *os.environ.get("GRADSYNC_HINTS", "").splitlines(),
         )
         self.assertTrue(succeeded, output)
-        self.assertIn("gloo found: FALSE", output)
+        self.assertIn("ucx found: FALSE", output)
         run(CMAKE, "--build", build)
         for name in present:
             run(build / f"uses_{name}")
@@ -151,14 +151,16 @@ class Packaging(unittest.TestCase):
         _, succeeded, output = self.configure(
             "components",
             f"-DCMAKE_PREFIX_PATH={self.prefix}",
-            "-DNEEDED=mpi;nccl;gloo",
+            "-DNEEDED=mpi;nccl;gloo;ucx",
+            "-DGLOO_LIBRARY=",
             "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON",
             "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
         )
         self.assertFalse(succeeded)
         self.assertIn("gradsync::mpi needs MPI (on Debian, libopenmpi-dev).", output)
         self.assertIn("gradsync::nccl needs the CUDA Toolkit", output)
-        self.assertIn("gradsync::gloo needs a component of that name", output)
+        self.assertIn("gradsync::gloo needs Gloo (on Debian, libgloo-dev", output)
+        self.assertIn("gradsync::ucx needs a component of that name", output)
 
 
 if __name__ == "__main__":

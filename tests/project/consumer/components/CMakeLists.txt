@@ -5,6 +5,7 @@ find_package(gradsync REQUIRED COMPONENTS ${NEEDED} OPTIONAL_COMPONENTS ${WANTED
 
 # Each program calls into its component's library, so it links only if the target brings that.
 set(mpi_program "#include <gradsync/backend/mpi.hpp>\nint main() { int is; return MPI_Initialized(&is); }")
+set(gloo_program "#include <gradsync/backend/gloo.hpp>\nint main() { return gradsync::backend::Gloo(0, 1, \".\").rank(); }")
 set(cuda_program "#include <cuda_runtime.h>\nint main() { return !cudaGetErrorName(cudaSuccess); }")
 set(nccl_program "#include <nccl.h>\nint main() { int version; return ncclGetVersion(&version); }")
 foreach(name IN LISTS NEEDED WANTED)

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <future>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,18 +14,18 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/c10d/shortage.hpp"
-#include "gradsync/backend/detail/c10d/store_thread.hpp"
 #include "gradsync/backend/detail/departure.hpp"
-#include "gradsync/core/watch.hpp"
+#include "gradsync/backend/detail/gloo/library.hpp"
+#include "gradsync/backend/detail/gloo/shortage.hpp"
+#include "gradsync/backend/detail/gloo/store_thread.hpp"
 
 namespace gradsync::detail {
 
-/// A channel's keys in a c10d store: its ranks meet there, and tell each other of a failure for as
+/// A channel's keys in a store: its ranks meet there, and tell each other of a failure for as
 /// long as they are not connected.
 class Rendezvous {
  public:
-  using Store = c10::intrusive_ptr<c10d::Store>;
+  using Store = std::shared_ptr<KeyStore>;
 
   Rendezvous(Store store, int rank) : store_(std::move(store)), rank_(rank) {}
 
@@ -49,13 +49,13 @@ class Rendezvous {
           std::vector<std::string> keys;
           keys.reserve(static_cast<std::size_t>(size));
           for (int r = 0; r < size; ++r) keys.push_back(point(n, r));
-          return store->check(keys);
+          return store->has_all(keys);
         };
         // The count is read first, since a rank that has seen everyone may be at its next channel.
-        const std::int64_t latest = store->add("gradsync/claims", known == 0 ? 1 : 0);
+        const std::int64_t latest = store->count("gradsync/claims", known == 0);
         if (known != 0 && all_came(known)) return std::pair(known, true);
         if (latest != known) {
-          store->set(point(latest, rank), std::string("here"));
+          store->set(point(latest, rank), cat(size));
           if (known != 0) delete_if_possible(*store, point(known, rank));
         }
         return std::pair(latest, false);
@@ -68,6 +68,18 @@ class Rendezvous {
       poll();
       std::this_thread::sleep_for(interval);
     }
+  }
+
+  /// Throws `MismatchError` if rank 0 has signed in as one of another number of ranks.
+  void compare_size(int size) {
+    if (prefix_.empty() || rank_ == 0) return;
+    auto answer = calls_.ask([store = store_, name = key("came", 0)] { return store->find(name); });
+    const auto theirs = ready(answer, Seconds(1)) ? answer.get() : std::nullopt;
+    if (!theirs || *theirs == cat(size)) return;
+    throw MismatchError(
+        cat("rank ", rank_, " is one of ", size, " ranks, but rank 0 is one of ", *theirs,
+            ". Give all ranks one size, and each running job a rendezvous folder of its own"),
+        {.ranks = {0, rank_}});
   }
 
   /// Tells the peers that `at_fault` is gone.
@@ -95,15 +107,15 @@ class Rendezvous {
     for (int rank = 0; rank < size; ++rank) keys.push_back(key("roll", rank));
     const std::string counter = prefix_ + "/answers";
     const auto answered = calls_.ask([store = store_, mine = key("roll", rank_), counter] {
-      store->set(mine, std::string("here"));
-      (void)store->add(counter, 1);
+      store->set(mine, "here");
+      (void)store->count(counter, true);
     });
     if (!ready(answered, Seconds(1.4))) return {};
     auto missing = calls_.ask([store = store_, size, counter, keys] {
       std::int64_t answers = 0;
       for (auto last = Clock::now(); answers < size && Clock::now() - last < Seconds(0.9);) {
         std::this_thread::sleep_for(5 * pause);
-        const std::int64_t now = store->add(counter, 0);
+        const std::int64_t now = store->count(counter, false);
         if (std::exchange(answers, now) != now) last = Clock::now();
       }
       std::vector<int> ranks;
@@ -127,7 +139,7 @@ class Rendezvous {
     if (prefix_.empty() || std::exchange(posted_, true)) return;
     std::string text = cat(std::string(1, kind), rank, " ", reason.substr(0, 1024));
     (void)ready(calls_.ask([store = store_, name = notice_key(), text = std::move(text)] {
-      return store->compareSet(name, std::string(), text);
+      store->set_if_absent(name, text);
     }),
                 Seconds(0.25));
   }
@@ -135,9 +147,8 @@ class Rendezvous {
   /// The notice, if there is one and the store says so at once.
   std::string read() {
     if (!reading_.valid()) {
-      reading_ = calls_.ask([store = store_, name = notice_key()] {
-        return store->check({name}) ? store->get_to_str(name) : std::string();
-      });
+      reading_ = calls_.ask(
+          [store = store_, name = notice_key()] { return store->find(name).value_or(""); });
     }
     try {
       return ready(reading_, pause) ? std::exchange(reading_, {}).get() : std::string();
@@ -147,18 +158,18 @@ class Rendezvous {
   }
 
   /// Appends the ranks whose keys are absent, by halving. `keys` begin with that of rank `first`.
-  static void find_missing(c10d::Store& store, std::span<const std::string> keys, int first,
+  static void find_missing(KeyStore& store, std::span<const std::string> keys, int first,
                            std::vector<int>& ranks) {
-    if (store.check({keys.begin(), keys.end()})) return;
+    if (store.has_all({keys.begin(), keys.end()})) return;
     if (keys.size() == 1) return ranks.push_back(first);
     const std::size_t half = keys.size() / 2;
     find_missing(store, keys.first(half), first, ranks);
     find_missing(store, keys.subspan(half), first + static_cast<int>(half), ranks);
   }
 
-  static void delete_if_possible(c10d::Store& store, const std::string& key) {
+  static void delete_if_possible(KeyStore& store, const std::string& key) {
     try {
-      (void)store.deleteKey(key);
+      store.erase(key);
     } catch (const std::exception&) {
       // Not every store can.
     }

@@ -1,10 +1,5 @@
 #pragma once
 
-#include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
-
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include <algorithm>
 #include <bit>
 #include <cstddef>
@@ -15,8 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "gradsync/backend/detail/worker.hpp"
-#include "gradsync/core/watch.hpp"
+#include "gradsync/backend/detail/gloo/library.hpp"
 
 namespace gradsync::detail {
 
@@ -28,21 +22,16 @@ namespace gradsync::detail {
 class Dissemination {
  public:
   /// The exchange has ended when `worker` is idle again. `group` must outlive it.
-  void start(c10d::Backend& group, std::span<const std::uint64_t> words, Worker& worker) {
+  void start(GlooGroup& group, std::span<const std::uint64_t> words, Worker& worker) {
     group_ = &group;
     count_ = words.size();
-    rounds_ = static_cast<std::size_t>(std::bit_width(static_cast<unsigned>(group.getSize() - 1)));
-    const auto needed = static_cast<std::int64_t>(((2 * rounds_) + 1) * count_);
-    if (!rows_.defined() || rows_.numel() < needed) {
-      const c10::InferenceMode ordinary(false);  // the tensor outlives the caller's mode
-      rows_ = at::empty({needed}, at::kLong);
-    }
+    rounds_ = static_cast<std::size_t>(std::bit_width(static_cast<unsigned>(group.size() - 1)));
+    const std::size_t needed = ((2 * rounds_) + 1) * words.size_bytes();
+    if (rows_.bytes < needed) rows_ = GlooMemory::zeros(needed);
     std::ranges::copy(words, row(heard_before(0)).begin());
     worker.start([this] {
       try {
         exchange();
-      } catch (const c10::Error& error) {
-        failure_ = error.what_without_backtrace();
       } catch (const std::exception& error) {
         failure_ = error.what();
       }
@@ -59,42 +48,40 @@ class Dissemination {
   static std::size_t received_in(std::size_t round) noexcept { return (2 * round) + 1; }
 
   [[nodiscard]] std::span<std::uint64_t> row(std::size_t index) const {
-    return {static_cast<std::uint64_t*>(rows_.data_ptr()) + (index * count_), count_};
+    return {rows_.as<std::uint64_t>() + (index * count_), count_};
   }
 
   void exchange() {
-    const int size = group_->getSize();
-    const int rank = group_->getRank();
+    const int size = group_->size();
+    const int rank = group_->rank();
     // With the length as the tag, ranks that disagree about it time out. Gloo would end the
     // process.
     const auto tag = static_cast<int>(count_);
-    std::vector<at::Tensor> message;
-    const auto message_of = [&](std::size_t index) -> std::vector<at::Tensor>& {
-      return message = {rows_.narrow(0, static_cast<std::int64_t>(index * count_), tag)};
-    };
+    const std::size_t bytes = count_ * sizeof(std::uint64_t);
+    const auto message_of = [&](std::size_t index) { return rows_.part(index * bytes, bytes); };
     // Gloo sends only once it knows of the receive, so all are posted first.
     for (std::size_t round = 0; round < rounds_; ++round) {
       const int behind = (rank + size - (1 << round)) % size;
-      work_.push_back(group_->recv(message_of(received_in(round)), behind, tag));
+      work_.push_back(group_->receive(message_of(received_in(round)), behind, tag));
     }
     for (std::size_t round = 0; round < rounds_; ++round) {
       const int ahead = (rank + (1 << round)) % size;
       work_.push_back(group_->send(message_of(heard_before(round)), ahead, tag));
-      work_[round]->wait();
+      work_[round]({});
       std::ranges::transform(row(heard_before(round)), row(received_in(round)),
                              row(heard_before(round + 1)).begin(),
                              [](std::uint64_t a, std::uint64_t b) { return a | b; });
     }
-    for (std::size_t round = 0; round < rounds_; ++round) work_[rounds_ + round]->wait();
+    for (std::size_t round = 0; round < rounds_; ++round) work_[rounds_ + round]({});
     work_.clear();
   }
 
-  c10d::Backend* group_ = nullptr;
+  GlooGroup* group_ = nullptr;
   std::size_t count_ = 0;
   std::size_t rounds_ = 0;
-  at::Tensor rows_;
+  GlooMemory rows_;
   /// The receives, then the sends. After a failure they stay, since Gloo may still complete some.
-  std::vector<c10::intrusive_ptr<c10d::Work>> work_;
+  std::vector<GlooMessage> work_;
   std::optional<std::string> failure_;
 };
 

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <ATen/ops/zeros.h>
-
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -18,7 +14,7 @@
 #include <vector>
 
 #include "gradsync/backend/detail/departure.hpp"
-#include "gradsync/core/watch.hpp"
+#include "gradsync/backend/detail/gloo/library.hpp"
 
 namespace gradsync::detail {
 
@@ -37,16 +33,15 @@ inline void survive_broken_pipes() noexcept {
 class GlooNotices {
  public:
   /// `group` must outlive this object.
-  explicit GlooNotices(c10d::Backend& group)
+  explicit GlooNotices(GlooGroup& group)
       : group_(group),
-        rank_(group.getRank()),
-        size_(group.getSize()),
-        rows_(at::zeros({size_ + 1, static_cast<std::int64_t>(sizeof(Notice))}, at::kByte)),
+        rank_(group.rank()),
+        size_(group.size()),
+        rows_(GlooMemory::zeros(index(size_ + 1) * sizeof(Notice))),
         receives_(static_cast<std::size_t>(size_)),
         heard_(receives_.size(), Notice::none) {
     for (int peer = 0; peer < size_; ++peer) {
-      std::vector<at::Tensor> message{rows_[peer]};
-      if (peer != rank_) receives_[index(peer)] = group.recv(message, peer, notice_tag);
+      if (peer != rank_) receives_[index(peer)] = group.receive(memory_of(peer), peer, notice_tag);
     }
   }
 
@@ -107,12 +102,11 @@ class GlooNotices {
 
   /// Closes this rank's connections in `group`, which fails its pending work. Gloo has no call for
   /// that, but does it when a wait times out.
-  void disconnect(c10d::Backend& group) {
-    for (int peer = 0; peer < group.getSize(); ++peer) {
+  void disconnect(GlooGroup& group) {
+    for (int peer = 0; peer < group.size(); ++peer) {
       try {
-        if (peer == group.getRank()) continue;
-        if (const auto work = receive_nothing(group, peer))
-          work->wait(std::chrono::milliseconds(1));
+        if (peer == group.rank()) continue;
+        if (const auto work = receive_nothing(group, peer)) work(std::chrono::milliseconds(1));
       } catch (const std::exception&) {
         // That was the aim.
       }
@@ -120,8 +114,6 @@ class GlooNotices {
   }
 
  private:
-  using Work = c10::intrusive_ptr<c10d::Work>;
-
   struct Notice {
     enum Kind : std::uint32_t { none, left, waiting };
     std::uint64_t completed = 0;
@@ -135,15 +127,18 @@ class GlooNotices {
   static constexpr int unused_tag = notice_tag + 1;
 
   static std::size_t index(int peer) noexcept { return static_cast<std::size_t>(peer); }
-  [[nodiscard]] Notice& row(int peer) const { return static_cast<Notice*>(rows_.data_ptr())[peer]; }
+  [[nodiscard]] Notice& row(int peer) const { return rows_.as<Notice>()[peer]; }
+  [[nodiscard]] GlooMemory memory_of(int peer) const {
+    return rows_.part(index(peer) * sizeof(Notice), sizeof(Notice));
+  }
 
   /// Returns how many peers have been heard. A receive cannot be polled, but its memory can.
   std::size_t read() {
     for (int peer = 0; peer < size_; ++peer) {
-      Work& receive = receives_[index(peer)];
+      GlooMessage& receive = receives_[index(peer)];
       if (!receive || std::atomic_ref(row(peer).kind).load() == Notice::none) continue;
       try {
-        std::exchange(receive, {})->wait(std::chrono::seconds(1));
+        std::exchange(receive, {})(std::chrono::seconds(1));
       } catch (const std::exception&) {
         // The connection has closed since.
       }
@@ -159,11 +154,10 @@ class GlooNotices {
     if (row(rank_).kind != Notice::none) return;
     row(rank_) = notice;
     (void)read();
-    std::vector<at::Tensor> message{rows_[rank_]};
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_ || heard_[index(peer)] == Notice::left) continue;
       try {
-        sends_.push_back(group_.send(message, peer, notice_tag));
+        sends_.push_back(group_.send(memory_of(rank_), peer, notice_tag));
       } catch (const std::exception&) {
         // That peer is gone.
       }
@@ -171,21 +165,20 @@ class GlooNotices {
   }
 
   /// A receive that never completes, or null if the connection has closed.
-  Work receive_nothing(c10d::Backend& group, int peer) {
-    std::vector<at::Tensor> message{rows_[size_]};
+  GlooMessage receive_nothing(GlooGroup& group, int peer) {
     try {
-      return group.recv(message, peer, unused_tag);
+      return group.receive(memory_of(size_), peer, unused_tag);
     } catch (const std::exception&) {
       return {};
     }
   }
 
-  c10d::Backend& group_;
+  GlooGroup& group_;
   int rank_;
   int size_;
-  at::Tensor rows_;  ///< Each rank's notice, and a spare one.
-  std::vector<Work> receives_;
-  std::vector<Work> sends_;
+  GlooMemory rows_;  ///< Each rank's notice, and a spare one.
+  std::vector<GlooMessage> receives_;
+  std::vector<GlooMessage> sends_;
   std::vector<Notice::Kind> heard_;
   std::size_t answers_ = 0;
 };

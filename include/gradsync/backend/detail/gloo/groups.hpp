@@ -1,15 +1,10 @@
 #pragma once
 
-#include <ATen/ops/empty.h>
-
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <exception>
 #include <functional>
-#include <future>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -20,36 +15,28 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/c10d/connect_store.hpp"
-#include "gradsync/backend/detail/c10d/dissemination.hpp"
-#include "gradsync/backend/detail/c10d/errors.hpp"
-#include "gradsync/backend/detail/c10d/notices.hpp"
-#include "gradsync/backend/detail/c10d/rendezvous.hpp"
+#include "gradsync/backend/detail/gloo/dissemination.hpp"
+#include "gradsync/backend/detail/gloo/errors.hpp"
+#include "gradsync/backend/detail/gloo/notices.hpp"
+#include "gradsync/backend/detail/gloo/rendezvous.hpp"
 #include "gradsync/backend/detail/local/peer_processes.hpp"
 #include "gradsync/detail/util/keep_for_good.hpp"
 
 namespace gradsync::detail {
 
-/// The private c10d groups of one channel, and waits on their work that end with a typed error.
+/// The private Gloo groups of one channel, and waits on their work that end with a typed error.
 /// Until they are connected, ranks hear of each other's failures through the store. After that,
 /// they do over Gloo, and the store has none of their keys.
-class C10dGroups {
+class GlooGroups {
  public:
-  using Group = c10::intrusive_ptr<c10d::Backend>;
-  using Connect = std::function<Group(const Rendezvous::Store& store, int rank, int size,
-                                      std::chrono::milliseconds timeout)>;
-
-  C10dGroups(Rendezvous::Store store, int rank, int size, Connect connect)
-      : store_(std::move(store)),
-        connect_(std::move(connect)),
-        rank_(rank),
-        everyone_(static_cast<std::size_t>(size)) {
+  GlooGroups(GlooLibrary library, int rank, int size)
+      : library_(std::move(library)), rank_(rank), everyone_(static_cast<std::size_t>(size)) {
     std::iota(everyone_.begin(), everyone_.end(), 0);
   }
-  C10dGroups(const C10dGroups&) = delete;
-  C10dGroups& operator=(const C10dGroups&) = delete;
+  GlooGroups(const GlooGroups&) = delete;
+  GlooGroups& operator=(const GlooGroups&) = delete;
 
-  ~C10dGroups() {
+  ~GlooGroups() {
     abort(Departure::destroyed);
     if (!ends_within_) return;
     for (const auto& entry : gloo_->groups) {
@@ -61,24 +48,20 @@ class C10dGroups {
 
   [[nodiscard]] std::span<const int> everyone() const noexcept { return everyone_; }
 
-  /// Another set of groups with the same ranks, not yet open.
-  [[nodiscard]] std::unique_ptr<C10dGroups> duplicate() const {
-    return std::make_unique<C10dGroups>(store_, rank_, size(), connect_);
-  }
+  [[nodiscard]] const GlooLibrary& library() const noexcept { return library_; }
 
   void open(Watch& watch) {
     survive_broken_pipes();
-    rendezvous_.emplace(store_, rank_);
+    if (library_.store) rendezvous_.emplace(library_.store, rank_);
     collective([&] {
-      rendezvous_->claim(size(), [&] { poll(watch); });
-      prefix_ = rendezvous_->prefix();
+      if (rendezvous_) meet(watch);
       (void)group(everyone_, watch);
     });
     rendezvous_.reset();
   }
 
   /// The group of these ranks, which connect when they first ask for it.
-  c10d::Backend& group(std::span<const int> ranks, Watch& watch) {
+  GlooGroup& group(std::span<const int> ranks, Watch& watch) {
     const auto known = std::ranges::find_if(
         gloo_->groups, [&](const auto& entry) { return std::ranges::equal(entry.first, ranks); });
     if (known != gloo_->groups.end()) return *known->second;
@@ -87,18 +70,19 @@ class C10dGroups {
         ranks.size() == everyone_.size()
             ? "all"
             : list(ranks.size(), ranks.size(), [&](std::size_t i) { return cat(ranks[i]); });
-    const auto keys = c10::make_intrusive<ConnectStore>(cat(prefix_, "/", name), store_);
-    c10d::Backend& made = connect(ranks, keys, watch);
+    const auto keys = library_.connector(cat(prefix_, "/", name));
+    GlooGroup& made = connect(ranks, keys, watch);
     const std::vector<ProcessId> processes = greet(made, watch);
     if (rendezvous_) processes_ = PeerProcesses(processes, rank_);
-    on_worker(watch, [keys, store = store_, own = rendezvous_ ? rendezvous_->own_key() : ""] {
-      try {
-        keys->delete_own_keys();
-        if (!own.empty()) (void)store->deleteKey(own);
-      } catch (const std::exception&) {
-        // Not every store can delete.
-      }
-    });
+    on_worker(watch,
+              [keys, store = library_.store, own = rendezvous_ ? rendezvous_->own_key() : ""] {
+                try {
+                  keys->delete_own_keys();
+                  if (!own.empty()) store->erase(own);
+                } catch (const std::exception&) {
+                  // Not every store can delete.
+                }
+              });
     return made;
   }
 
@@ -106,7 +90,7 @@ class C10dGroups {
   template <class Call>
   void collective(Call call) {
     try {
-      with_c10d_errors(call);
+      with_gloo_errors(library_.name, call);
     } catch (const PeerError& error) {
       if (!error.ranks().empty()) departure_ = Departure::from(error);
       throw;
@@ -122,19 +106,13 @@ class C10dGroups {
     collective(call);
   }
 
-  /// Starts work with `start()`, and waits for it.
+  /// Starts work with `start(worker)`, and waits for it.
   template <class Start>
   void run(Watch& watch, Start start) {
     require_idle();
-    const auto result = start()->getFuture();
-    // `Work::wait` with a timeout throws each time that passes, and may close the connections.
-    const auto done = std::make_shared<std::promise<void>>();
-    const std::shared_future<void> completion = done->get_future();
-    result->addCallback([done](c10::ivalue::Future& /*result*/) { done->set_value(); });
-    await(watch, [completion](Seconds limit) {
-      return completion.wait_for(limit) == std::future_status::ready;
-    });
-    if (result->hasError()) explain(result->tryRetrieveErrorMessage());
+    const GlooWork work = start(*gloo_->worker);
+    await(watch, work.ends_within);
+    if (const auto failure = work.failure()) explain(*failure);
   }
 
   /// ORs `words` over all ranks, in ceil(log2 N) rounds.
@@ -173,36 +151,48 @@ class C10dGroups {
  private:
   /// What work that was given up may still use.
   struct Gloo {
-    std::vector<std::pair<std::vector<int>, Group>> groups;
+    std::vector<std::pair<std::vector<int>, std::unique_ptr<GlooGroup>>> groups;
     Dissemination dissemination;
     std::optional<Worker> worker;  ///< For Gloo's calls that cannot be polled.
   };
 
   [[nodiscard]] int size() const noexcept { return static_cast<int>(everyone_.size()); }
 
-  c10d::Backend& connect(std::span<const int> ranks, const c10::intrusive_ptr<ConnectStore>& keys,
-                         Watch& watch) {
+  void meet(Watch& watch) {
+    const auto compare = [&] {
+      if (library_.compares_sizes) rendezvous_->compare_size(size());
+    };
+    rendezvous_->claim(size(), [&] {
+      compare();
+      poll(watch);
+    });
+    compare();
+    prefix_ = rendezvous_->prefix();
+  }
+
+  GlooGroup& connect(std::span<const int> ranks, const std::shared_ptr<GlooConnector>& keys,
+                     Watch& watch) {
     struct Connected {
-      Group group;
+      std::unique_ptr<GlooGroup> group;
       std::unique_ptr<GlooNotices> notices;
     };
     const auto made = std::make_shared<Connected>();
     const auto members = static_cast<int>(ranks.size());
     // The margin lets the deadline end a wait before the group's own timeout does.
     const Seconds timeout = std::min(watch.options().deadline, Seconds(2e6)) + Seconds(10);
-    const auto job = [=, connect = connect_, first = !notices_,
+    const auto job = [=, first = !notices_,
                       rank = static_cast<int>(std::ranges::find(ranks, rank_) - ranks.begin())] {
-      made->group = connect(keys, rank, members,
-                            std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
-      if (!made->group) throw UsageError("the function that connects a c10d group returned none.");
+      made->group = keys->connect(rank, members,
+                                  std::chrono::duration_cast<std::chrono::milliseconds>(timeout));
       if (first) made->notices = std::make_unique<GlooNotices>(*made->group);
     };
     try {
       require_descriptors(members);
       if (!gloo_->worker) gloo_->worker.emplace();
-      with_c10d_errors([&] { on_worker(watch, job); },
-                       ". Check that all ranks reach each other over the interface of the group's "
-                       "Gloo device, which GLOO_SOCKET_IFNAME chooses.");
+      with_gloo_errors(
+          library_.name, [&] { on_worker(watch, job); },
+          ". Check that all ranks reach each other over the interface of the group's "
+          "Gloo device, which GLOO_SOCKET_IFNAME chooses.");
     } catch (...) {
       keys->cancel();
       // A peer that failed just after it had connected may be the cause.
@@ -216,15 +206,14 @@ class C10dGroups {
   }
 
   /// Exchanges a message with each member, which shows that all are connected.
-  std::vector<ProcessId> greet(c10d::Backend& group, Watch& watch) {
-    const int members = group.getSize();
-    at::Tensor out = at::empty({members, static_cast<std::int64_t>(sizeof(ProcessId))}, at::kByte);
-    at::Tensor in = at::empty(out.sizes(), at::kByte);
-    std::fill_n(static_cast<ProcessId*>(out.data_ptr()), members, ProcessId::of_this_process());
-    std::vector<std::int64_t> sent;
-    std::vector<std::int64_t> received;
-    run(watch, [&] { return group.alltoall_base(in, out, received, sent); });
-    const auto* ids = static_cast<const ProcessId*>(in.data_ptr());
+  std::vector<ProcessId> greet(GlooGroup& group, Watch& watch) {
+    const auto members = static_cast<std::size_t>(group.size());
+    const auto out = GlooMemory::zeros(members * sizeof(ProcessId));
+    const auto in = GlooMemory::zeros(out.bytes);
+    std::fill_n(out.as<ProcessId>(), members, ProcessId::of_this_process());
+    const GlooGroup::Sizes sizes(members, sizeof(ProcessId));
+    run(watch, [&](Worker& worker) { return group.all_to_all(out, sizes, in, sizes, worker); });
+    const auto* ids = in.as<ProcessId>();
     return {ids, ids + members};
   }
 
@@ -283,11 +272,10 @@ class C10dGroups {
       await_notice(Seconds(0.05));
     }
     notices_->check(~std::uint64_t{0});
-    throw_c10d_error(cause);
+    throw_gloo_error(library_.name, cause);
   }
 
-  Rendezvous::Store store_;
-  Connect connect_;
+  GlooLibrary library_;
   int rank_;
   std::vector<int> everyone_;
   std::optional<Rendezvous> rendezvous_;  ///< Until `open` has succeeded.
