@@ -22,7 +22,9 @@ for word in "$@"; do
     *) setting=$word ;;
   esac
   case $setting in
-    --backend=threads | --backend=mpi | --backend=nccl) backend=${setting#*=} ;;
+    --backend=threads | --backend=processes | --backend=gloo | --backend=mpi | --backend=nccl)
+      backend=${setting#*=}
+      ;;
     --ranks=*) ranks=${setting#*=} ;;
     --help | -h | --check) train=no ;;
   esac
@@ -58,6 +60,9 @@ build_program() {
     { rm -f "$build/CMakeCache.txt" && "${configure[@]}" >"$log" 2>&1; } || return 1
   if [[ $backend == mpi ]] && ! grep -q '/train_mpi.dir' "$build/CMakeFiles/TargetDirectories.txt"; then
     fail "--backend mpi needs MPI's headers. On Debian: apt-get install libopenmpi-dev"
+  fi
+  if [[ $backend == gloo ]] && ! grep -q '/train_gloo.dir' "$build/CMakeFiles/TargetDirectories.txt"; then
+    fail "--backend gloo needs Gloo. On Debian: apt-get install libgloo-dev"
   fi
   cmake --build "$build" --target "train_$backend" --parallel 4 >"$log" 2>&1
 }

@@ -13,6 +13,14 @@ target_include_directories(train_model PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 add_executable(train_threads main_threads.cpp)
 target_link_libraries(train_threads PRIVATE train_common)
 
+add_executable(train_processes main_processes.cpp)
+target_link_libraries(train_processes PRIVATE train_common)
+
+if(TARGET gradsync::gloo)
+  add_executable(train_gloo main_gloo.cpp)
+  target_link_libraries(train_gloo PRIVATE train_common gradsync::gloo)
+endif()
+
 if(TARGET gradsync::mpi)
   add_executable(train_mpi main_mpi.cpp)
   target_link_libraries(train_mpi PRIVATE train_common gradsync::mpi)

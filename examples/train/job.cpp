@@ -87,6 +87,22 @@ std::vector<std::string> collect(gs::backend::Any backend, const std::string& ow
   return texts;
 }
 
+void train_and_trace(const Settings& settings, const Text& text, gs::backend::Any backend,
+                     const std::function<gs::backend::Any()>& connect) {
+  const bool first = backend.rank() == 0;
+  const std::shared_ptr<gs::Trace> trace = trace_for(settings);
+  train_rank(settings, text.bytes, std::move(backend), trace);
+  if (!trace) return;
+  const std::vector<std::string> traces = collect(connect(), trace->json());
+  if (first) write_trace(settings.trace, gs::Trace::merge(traces), std::ios::trunc);
+}
+
+void require_written_output() {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    throw std::runtime_error("the results could not be written to the standard output.");
+  }
+}
+
 }  // namespace
 
 int run_program(int argc, char** argv, std::string_view backend,
@@ -103,9 +119,7 @@ int run_program(int argc, char** argv, std::string_view backend,
     } else {
       launch(settings);
     }
-    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
-      throw std::runtime_error("the results could not be written to the standard output.");
-    }
+    require_written_output();
     return 0;
   } catch (const std::exception& error) {
     (void)std::fprintf(stderr, "train: %s\n", error.what());
@@ -124,6 +138,17 @@ void train_on_threads(const Settings& settings, int ranks,
   if (trace) write_trace(settings.trace, trace->json(), std::ios::trunc);
 }
 
+void train_on_processes(
+    const Settings& settings,
+    const std::function<gs::backend::Any(const gs::backend::Processes&)>& connect) {
+  const Text text = load_text(settings, true);
+  require_writable_trace(settings);
+  gs::run_processes(settings.ranks_or(2), [&](const gs::backend::Processes& rank) {
+    train_and_trace(settings, text, connect(rank), [&] { return connect(rank); });
+    require_written_output();
+  });
+}
+
 void train_in_process(const Settings& settings, const std::function<gs::backend::Any()>& connect) {
   gs::backend::Any backend = connect();
   const bool first = backend.rank() == 0;
@@ -135,12 +160,7 @@ void train_in_process(const Settings& settings, const std::function<gs::backend:
   require_regular_text(settings);
   const Text text = load_text(settings, first);
   if (first) require_writable_trace(settings);
-
-  const std::shared_ptr<gs::Trace> trace = trace_for(settings);
-  train_rank(settings, text.bytes, std::move(backend), trace);
-  if (!trace) return;
-  const std::vector<std::string> traces = collect(connect(), trace->json());
-  if (first) write_trace(settings.trace, gs::Trace::merge(traces), std::ios::trunc);
+  train_and_trace(settings, text, std::move(backend), connect);
 }
 
 }  // namespace train

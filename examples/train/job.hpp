@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "gradsync/backend/any.hpp"
+#include "gradsync/backend/processes.hpp"
 #include "gradsync/backend/threads.hpp"
 #include "settings.hpp"
 
@@ -18,6 +19,11 @@ int run_program(int argc, char** argv, std::string_view backend,
 void train_on_threads(
     const Settings& settings, int ranks,
     const std::function<gradsync::backend::Any(gradsync::backend::Threads)>& connect);
+
+/// Trains the ranks as processes of this one. Each call of `connect` opens another channel to them.
+void train_on_processes(
+    const Settings& settings,
+    const std::function<gradsync::backend::Any(const gradsync::backend::Processes&)>& connect);
 
 /// Trains this process as one of the ranks. Each call of `connect` opens another channel to them.
 void train_in_process(const Settings& settings,

@@ -14,8 +14,8 @@ Trains a byte-level language model on several ranks, and prints a sample of its 
   --ranks N            1 to 64 (default: 2); the global batch stays the same
   --steps S            optimizer steps (default: 200)
   --batch B            examples in a step, over all ranks: 64 to 65536 (default: 240)
-  --backend NAME       threads (default), mpi or nccl
-  --no-shared-memory   with mpi: send every byte through MPI
+  --backend NAME       threads (default), processes, gloo, mpi or nccl
+  --no-shared-memory   with gloo or mpi: send every byte through that library
   --main-grad          bf16 weights and gradients, summed in fp32
   --wire NAME          fp32 (default), bf16 or int8
   --sharded            each rank updates only its shard of the weights
@@ -35,8 +35,10 @@ Wire parse_wire(std::string_view name) {
 }
 
 void require_backend(std::string_view name, std::string_view own) {
-  if (name != "threads" && name != "mpi" && name != "nccl") {
-    throw BadInput("--backend takes threads, mpi or nccl, not " + quote(name) + ".");
+  if (name != "threads" && name != "processes" && name != "gloo" && name != "mpi" &&
+      name != "nccl") {
+    throw BadInput("--backend takes threads, processes, gloo, mpi or nccl, not " + quote(name) +
+                   ".");
   }
   if (name != own) {
     throw BadInput("this program has the backend " + quote(own) + ", not " + quote(name) +
@@ -87,7 +89,8 @@ Settings parse_settings(std::span<char* const> arguments, std::string_view backe
     if (bool* on = switch_named(word, settings)) {
       *on = true;
     } else if (word == "--no-shared-memory") {
-      if (backend != "mpi") throw BadInput("--no-shared-memory needs --backend mpi.");
+      if (backend != "mpi" && backend != "gloo")
+        throw BadInput("--no-shared-memory needs --backend mpi or gloo.");
       settings.shared_memory = false;
     } else if (flag == "--text") {
       settings.text = value();

@@ -1,6 +1,6 @@
 """The example trainer, from its command line.
 
-TRAIN_THREADS, TRAIN_MPI and TRAIN_NCCL name the programs, and BYTE_COUNTER the PMPI shim.
+TRAIN_THREADS and its like name each backend's program, and BYTE_COUNTER the PMPI shim.
 """
 
 import collections
@@ -153,13 +153,70 @@ class Input(Case):
             ("not '1e3'", "--steps", "1e3"),
             ("not '99999999999'", "--steps", "99999999999"),
             ("fp32, bf16 or int8", "--wire", "fp16"),
-            ("threads, mpi or nccl", "--backend", "gloo"),
+            ("threads, processes, gloo, mpi or nccl", "--backend", "ucx"),
             ("needs --backend mpi", "--no-shared-memory"),
             ("'--json=no' is not a flag", "--json=no"),
         ):
             with self.subTest(cause):
                 self.assert_refused(threads(*flags), cause)
         self.assertEqual(text.read_bytes(), b"keep me")
+
+
+class Processes(Case):
+    def train(self, *flags, **options):
+        return run(os.environ["TRAIN_PROCESSES"], "--steps=10", "--json", *flags, **options)
+
+    def test_they_reach_the_loss_of_one_rank_and_write_one_trace(self):
+        trace = self.folder / "trace.json"
+        text = (ROOT / "LICENSE").read_bytes()
+        for flags in (["--ranks=4"], ["--ranks=3", "--sharded", "--trace", trace]):
+            found = results(self.train("--text=/dev/stdin", *flags, input=text))
+            self.assert_same_loss(found, on_threads("--steps=10", "--ranks=1"))
+        self.assert_traced(trace, 3)
+
+    def test_a_mistake_is_reported_once_and_lost_output_is_a_failure(self):
+        self.assert_refused(self.train("--text", self.folder / "missing"), "No such file")
+        process = run("sh", "-c", '"$0" --steps=1 >/dev/full', os.environ["TRAIN_PROCESSES"])
+        self.assertEqual(process.returncode, 1)
+        self.assertIn(b"could not be written", process.stderr)
+
+
+class Gloo(Case):
+    def train(self, *flags, launcher=(), **variables):
+        command = (*launcher, os.environ["TRAIN_GLOO"], "--steps=10", "--json", *flags)
+        return run(*command, env={**os.environ, "TMPDIR": str(self.folder), **variables})
+
+    def assert_learns_like_one_rank(self, process, ranks):
+        if process.returncode == 77:
+            self.skipTest(process.stdout)
+        self.assertEqual(results(process)["ranks"], ranks)
+        self.assert_same_loss(results(process), on_threads("--steps=10", "--ranks=1"))
+
+    def test_it_starts_its_own_ranks_and_leaves_no_file(self):
+        for flags in ([], ["--no-shared-memory", "--sharded"]):
+            self.assert_learns_like_one_rank(self.train("--ranks=3", *flags), 3)
+        self.assertEqual(list(self.folder.iterdir()), [])
+
+    def test_a_missing_variable_is_named(self):
+        process = self.train(RANK="0")
+        self.assertEqual(process.returncode, 1)
+        self.assertIn(b"but WORLD_SIZE is not", process.stderr)
+
+    @unittest.skipUnless(shutil.which("ompi_info"), "needs Open MPI")
+    def test_under_mpirun(self):
+        trace = self.folder / "trace.json"
+        launcher = (ROOT / "tests/support/mpirun.sh", "3")
+        self.assert_learns_like_one_rank(self.train("--trace", trace, launcher=launcher), 3)
+        self.assert_traced(trace, 3)
+
+    @unittest.skipUnless(shutil.which("ompi_info"), "needs Open MPI")
+    def test_on_two_hosts(self):
+        launcher = (ROOT / "tests/support/two_hosts.sh", "1gbit", "5")
+        folder = {"GRADSYNC_RENDEZVOUS_DIR": str(self.folder / "meet")}
+        process = self.train(launcher=launcher, GLOO_SOCKET_IFNAME="data", **folder)
+        self.assert_learns_like_one_rank(process, 5)
+        process = self.train(launcher=launcher, GLOO_SOCKET_IFNAME="", **folder)
+        self.assertIn(b"Set GLOO_SOCKET_IFNAME", process.stderr)
 
 
 class Mpi(Case):
@@ -212,7 +269,9 @@ class Script(Case):
         self.file(b"some words " * 9, "my text")
         found = results(self.script("--text", "my text", "--steps", "30", "--json"))
         self.assertLess(found["last_loss"], found["byte_entropy"])
-        self.assert_refused(self.script("--backend", "gloo"), "threads, mpi or nccl")
+        self.assert_refused(self.script("--backend", "ucx"), "gloo, mpi or nccl")
+        found = results(self.script("--backend", "processes", "--ranks=3", "--steps=3", "--json"))
+        self.assertEqual(found["ranks"], 3)
 
     @unittest.skipUnless("TRAIN_MPI" in os.environ, "needs MPI")
     def test_it_starts_mpirun_and_reports_a_mistake_once(self):
