@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <gradsync/buffers.hpp>
+#include <gradsync/checkpoint.hpp>
 #include <gradsync/gradsync.hpp>
 #include <gradsync/sparse.hpp>
 #include <vector>
@@ -82,6 +83,26 @@ TEST_CASE("the manual's joined rank follows a dense and a sparse reducer through
     }
     CHECK(seen == std::vector{7.0F});
   });
+}
+
+TEST_CASE("the manual's resumed run sends what the first one had left over") {
+  const auto make_reducer = [] {
+    return Reducer({{"w", {2}}}, backend::Threads(), {}, bucketing::BySize{},
+                   precision::Native<wire::Int8>{});
+  };
+  const std::vector gradient{127.0F, 0.4F};
+  auto reducer = make_reducer();
+  reducer.add(0, gradient);
+  reducer.finish();
+
+  const std::vector<std::byte> saved = save_state(reducer);  // one file for each rank
+  auto resumed = make_reducer();
+  restore_state(resumed, saved);
+
+  resumed.add(0, gradient);
+  CHECK(resumed.finish().step == 1);
+  CHECK(reducer.gradient(0).as<float>()[1] == 0);
+  CHECK(resumed.gradient(0).as<float>()[1] == 1);
 }
 
 TEST_CASE("the manual clips a dense and a sparse gradient by one norm") {

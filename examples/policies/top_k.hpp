@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <gradsync/core/wire.hpp>
 #include <numeric>
+#include <string>
 #include <vector>
 
 /// Wire: each rank sends only the largest of a bucket's values, with their positions. The rest
@@ -17,6 +18,8 @@ class TopK {
   static constexpr gradsync::WireTraits traits() {
     return {.name = "top-k", .needs_slices = true, .error_feedback = true, .host_only = true};
   }
+
+  [[nodiscard]] std::string settings() const { return "one in " + std::to_string(one_in_); }
 
   [[nodiscard]] std::size_t scratch_bytes(const gradsync::BucketShape& shape) const {
     return 4 * ((2 * shape.count) + (2 * kept(shape) * static_cast<std::size_t>(shape.ranks())));

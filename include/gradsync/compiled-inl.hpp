@@ -4,6 +4,7 @@
 
 #include "gradsync/adapter_access-inl.hpp"
 #include "gradsync/buffers-inl.hpp"
+#include "gradsync/checkpoint-inl.hpp"
 #include "gradsync/collectives-inl.hpp"
 #include "gradsync/device/host/device-inl.hpp"
 #include "gradsync/norm_group-inl.hpp"

@@ -174,7 +174,7 @@ class ReducerBase {
   /// Waits until the device has completed the last step, and throws if it failed.
   void synchronize();
 
-  /// The fp32 error-feedback state of a parameter, to save or restore. Empty if it has none.
+  /// The fp32 error-feedback state of a parameter. Empty if it has none. See also `save_state`.
   View residual(ParamId id, Stream stream = {});
 
   /// The elements of a parameter whose gradient this rank gets: all of them, unless sharded.

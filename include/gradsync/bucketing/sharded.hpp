@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "gradsync/bucketing/by_size.hpp"
+#include "gradsync/detail/util/settings.hpp"
 
 namespace gradsync::bucketing {
 
@@ -58,6 +60,7 @@ struct Sharded {
   [[nodiscard]] Plan plan(const PlanInput& input) const { return inner.plan(input); }
 
   [[nodiscard]] bool follows_arrivals() const { return detail::follows_arrivals(inner); }
+  [[nodiscard]] std::string settings() const { return detail::settings_of(inner); }
 
   [[nodiscard]] std::vector<Shard> shards(ParamId id, const Parameter& parameter, int ranks) const {
     if (!ownership) throw UsageError("bucketing::Sharded was given an empty ownership function.");

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -27,6 +28,27 @@ struct WireTraits {
   /// It runs on every bucket in every step: none goes dormant, and a parameter that is frozen later
   /// stays in its bucket.
   bool fixed_buckets = false;
+  /// Each segment is a whole parameter. One that the bucketing has split travels in the bucket of
+  /// its last piece. Such a wire cannot be sharded.
+  bool whole_tensors = false;
+};
+
+/// The state that a wire keeps for one parameter. The reducer owns the memory.
+struct StateShape {
+  std::size_t count = 0;  ///< Elements. With 0 there is none.
+  DType dtype = DType::f32;
+  /// It has the same bits on every rank, so a rank that is new can take it from any other.
+  bool replicated = false;
+  /// In host memory, even on a GPU. The host then waits once a step to learn whether the last one
+  /// was finite, and no step can be captured in a graph.
+  bool on_host = false;
+};
+
+/// Consecutive elements of a parameter in a bucket's flat form.
+struct Segment {
+  Piece piece;
+  std::size_t position = 0;  ///< Of its first element in the flat form.
+  int owner = 0;             ///< If sharded, the rank in whose slice it lies.
 };
 
 /// A bucket in its flat form: its pieces one after another, padded, in one slice for each rank.
@@ -35,6 +57,9 @@ struct BucketShape {
   DType dtype = DType::f32;  ///< The accumulation type.
   Bounds bounds;             ///< The slices. Equal, unless sharding chose the owners.
   bool sharded = false;      ///< Each rank needs the result in its own slice only.
+  /// By position: the bucket's pieces, or if sharded, their shards. All else is padding.
+  std::span<const Segment> segments{};
+  std::span<const Parameter> parameters{};  ///< The reducer's, which a piece's `id` indexes.
 
   [[nodiscard]] int ranks() const noexcept { return static_cast<int>(bounds.size()) - 1; }
 
@@ -81,6 +106,8 @@ class Exchange {
   [[nodiscard]] virtual double local_scale() const noexcept = 0;
   /// The same on every rank: `1 / ranks` for a plain mean.
   [[nodiscard]] virtual double common_scale() const noexcept = 0;
+  /// The factor that is still in the gradient. A rank that contributes nothing may not know it.
+  [[nodiscard]] virtual std::optional<double> loss_scale() const noexcept { return 1; }
 
   /// Multiplies the gradient by `scale` where it is stored, and returns that memory as few views.
   virtual std::span<const View> in_place(double scale) = 0;
@@ -100,6 +127,13 @@ class Exchange {
   /// and keeps the note only for used parameters of a step that is accepted and finite.
   virtual void keep_residual(ConstView flat) = 0;
 
+  /// A parameter's state, as the last step that counted has left it. Empty if it has none.
+  [[nodiscard]] virtual ConstView state(ParamId /*id*/) const { return {}; }
+  /// Uninitialised memory, apart from `state(id)`, that the wire must fill within this step. It
+  /// becomes the state if the step is accepted and finite, and some rank used the parameter.
+  /// Without this call the state stays. A repair cannot make it.
+  virtual View next_state(ParamId /*id*/) { return {}; }
+
   /// Uninitialised memory for this exchange, 64-byte aligned, out of what `scratch_bytes` asked
   /// for. The first 16 calls get their alignment for free. Collectives are fastest on it if every
   /// rank asks for the same sizes.
@@ -115,9 +149,15 @@ class Exchange {
 /// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A
 /// `static constexpr traits()` turns a pair of policies that cannot work into a compile error.
 ///
-/// With `error_feedback`, an optional member `accept(Device&, Stream, Gate)` is called between a
-/// step that was reduced and the next exchange. State that the wire commits there with transfers
-/// under that gate changes only if the step was finite.
+/// These members are optional:
+/// - `std::string settings() const`: compared across ranks, and with those of a saved state.
+/// - `StateShape state_shape(const Parameter&) const`: asked once for each parameter, with the same
+///   answer on every rank.
+/// - `void init_state(const Parameter&, View state) const`: writes a parameter's first state into
+///   zeroed host memory.
+/// - `void accept(Device&, Stream, Gate)`: with `error_feedback` or state, it is called between a
+///   step that was reduced and the next exchange. Transfers under that gate happen only if the step
+///   was finite. What a wire keeps in its own members is not saved.
 template <class W>
 concept Wire = requires(W& wire, const W& constant, const BucketShape& shape, Exchange& exchange) {
   { constant.traits() } -> std::convertible_to<WireTraits>;

@@ -4,8 +4,10 @@
 #include <concepts>
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <utility>
 
+#include "gradsync/detail/util/settings.hpp"
 #include "gradsync/precision/accumulation.hpp"
 
 namespace gradsync {
@@ -26,6 +28,13 @@ class Any {
   }
   void reduce(Exchange& exchange) { self_->reduce(exchange); }
   void accept(Device& device, Stream stream, Gate gate) { self_->accept(device, stream, gate); }
+  [[nodiscard]] std::string settings() const { return self_->settings(); }
+  [[nodiscard]] StateShape state_shape(const Parameter& parameter) const {
+    return self_->state_shape(parameter);
+  }
+  void init_state(const Parameter& parameter, View state) const {
+    self_->init_state(parameter, state);
+  }
 
  private:
   struct Erased {
@@ -34,6 +43,9 @@ class Any {
     virtual std::size_t scratch_bytes(const BucketShape& shape) = 0;
     virtual void reduce(Exchange& exchange) = 0;
     virtual void accept(Device& device, Stream stream, Gate gate) = 0;
+    virtual std::string settings() = 0;
+    virtual StateShape state_shape(const Parameter& parameter) = 0;
+    virtual void init_state(const Parameter& parameter, View state) = 0;
   };
 
   template <class W>
@@ -47,6 +59,25 @@ class Any {
     void accept(Device& device, Stream stream, Gate gate) override {
       if constexpr (requires { wire.accept(device, stream, gate); })
         wire.accept(device, stream, gate);
+    }
+    std::string settings() override { return detail::settings_of(wire); }
+    StateShape state_shape(const Parameter& parameter) override {
+      if constexpr (requires { wire.state_shape(parameter); }) {
+        return wire.state_shape(parameter);
+      } else {
+        return {};
+      }
+    }
+    void init_state(const Parameter& parameter, View state) override {
+      if constexpr (requires { wire.init_state(parameter, state); }) {
+        wire.init_state(parameter, state);
+      } else {
+        static_assert(
+            !requires {
+              wire.state_shape(parameter);
+              &W::init_state;
+            }, "gradsync: a wire's init_state must take (const Parameter&, View)");
+      }
     }
     W wire;
   };

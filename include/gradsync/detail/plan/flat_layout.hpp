@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "gradsync/core/plan.hpp"
+#include "gradsync/core/wire.hpp"
 #include "gradsync/detail/plan/model.hpp"
 #include "gradsync/detail/util/bits.hpp"
 
@@ -12,17 +12,22 @@ namespace gradsync::detail {
 
 /// Where a bucket's elements stand in its flat form.
 struct FlatLayout {
-  struct Segment {
-    Piece piece;
-    std::size_t position = 0;
-    int owner = 0;  ///< Only if sharded.
-  };
-
   std::vector<Segment> segments;  ///< By position.
   std::vector<std::size_t> bounds;
 
   [[nodiscard]] std::size_t count() const noexcept { return bounds.back(); }
 };
+
+/// Moves each parameter that a checked plan has split into the bucket of its last piece.
+inline void join_split_tensors(Plan& plan, const Model& model) {
+  for (Bucket& bucket : plan) {
+    std::erase_if(bucket, [&](const Piece& piece) {
+      return piece.offset + piece.count != model.count(piece.id);
+    });
+    for (Piece& piece : bucket) piece = {piece.id, 0, model.count(piece.id)};
+  }
+  std::erase_if(plan, [](const Bucket& bucket) { return bucket.empty(); });
+}
 
 /// The pieces in order, cut into equal slices.
 inline FlatLayout even_layout(const Bucket& bucket, std::size_t ranks, std::size_t alignment) {
@@ -40,7 +45,7 @@ inline FlatLayout even_layout(const Bucket& bucket, std::size_t ranks, std::size
 /// Each rank's shards of the pieces, rank after rank.
 inline FlatLayout sharded_layout(const Bucket& bucket, const Model& model, std::size_t ranks,
                                  std::size_t alignment) {
-  std::vector<std::vector<FlatLayout::Segment>> owned(ranks);
+  std::vector<std::vector<Segment>> owned(ranks);
   std::vector<std::size_t> lengths(ranks);
   for (const Piece& piece : bucket) {
     for (const Shard& shard : model.shards(piece.id)) {
@@ -60,7 +65,7 @@ inline FlatLayout sharded_layout(const Bucket& bucket, const Model& model, std::
 
   FlatLayout layout{{}, {0}};
   for (std::size_t r = 0; r < ranks; ++r) {
-    for (FlatLayout::Segment segment : owned[r]) {
+    for (Segment segment : owned[r]) {
       segment.position += layout.bounds[r];
       layout.segments.push_back(segment);
     }

@@ -103,17 +103,32 @@ class Forecast {
   /// Every parameter, in the order in which it last arrives.
   [[nodiscard]] std::span<const ParamId> order() const noexcept { return order_; }
 
- private:
-  struct Entry {
-    std::uint64_t stamp = 0;
-    std::uint32_t count = 0;
+  /// What past steps have taught it about one parameter.
+  struct Learnt {
     std::uint32_t expected = 0;
     std::uint32_t recent = 0;  ///< The highest count since `expected` was last reached.
-    std::uint32_t hint = 0;
     std::uint32_t position = 0;
     std::uint8_t age = 0;
     std::uint8_t distrusted = 0;
+  };
+  [[nodiscard]] Learnt learnt(ParamId id) const noexcept { return entries_[id]; }
+  [[nodiscard]] bool informed() const noexcept { return informed_; }
+
+  /// Between steps: goes on from another forecast. The positions are a permutation.
+  void resume(std::span<const Learnt> learnt, bool informed) noexcept {
+    for (ParamId id = 0; id < entries_.size(); ++id) {
+      static_cast<Learnt&>(entries_[id]) = learnt[id];
+      order_[learnt[id].position] = id;
+    }
+    informed_ = informed;
+  }
+
+ private:
+  struct Entry : Learnt {
     bool hinted = false;
+    std::uint32_t count = 0;
+    std::uint32_t hint = 0;
+    std::uint64_t stamp = 0;
   };
 
   std::vector<Entry> entries_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,13 @@ namespace gradsync::detail {
 /// Decides when the order of arrival has moved far enough from the planned one to plan again.
 class OrderDrift {
  public:
+  struct History {
+    std::uint32_t streak = 0;    ///< Steps in a row that have drifted.
+    std::uint32_t patience = 3;  ///< The streak that brings a new plan.
+    bool guessed = true;         ///< No step was observed yet.
+  };
+  [[nodiscard]] History& history() noexcept { return history_; }
+
   /// Notes the order that the plan was made from.
   void planned(const Model& model, std::span<const ParamId> order) {
     start_.resize(order.size());
@@ -26,30 +34,29 @@ class OrderDrift {
   bool observe(const Model& model, std::span<const ParamId> arrivals) noexcept {
     if (arrivals.empty()) return false;
     // The first step replaces a mere guess, so any inversion counts.
-    const std::size_t tolerance = guessed_ ? 0 : total_ / 16;
+    const std::size_t tolerance = history_.guessed ? 0 : total_ / 16;
     std::size_t furthest = 0;
     bool drifted = false;
     for (const ParamId id : arrivals) {
       drifted = drifted || furthest >= start_[id] + model.gradient_bytes(id) + tolerance;
       furthest = std::max(furthest, start_[id]);
     }
-    if (guessed_) {
-      guessed_ = false;
+    if (history_.guessed) {
+      history_.guessed = false;
       return drifted;
     }
-    streak_ = drifted ? streak_ + 1 : 0;
-    if (streak_ < patience_) return false;
-    streak_ = 0;
-    patience_ = std::min(2 * patience_, 1024);  // an order that never settles is chased ever less
+    history_.streak = drifted ? history_.streak + 1 : 0;
+    if (history_.streak < history_.patience) return false;
+    history_.streak = 0;
+    // An order that never settles is chased ever less.
+    history_.patience = std::min(2 * history_.patience, 1024U);
     return true;
   }
 
  private:
   std::vector<std::size_t> start_;  ///< The bytes planned before each parameter.
   std::size_t total_ = 0;
-  int streak_ = 0;
-  int patience_ = 3;
-  bool guessed_ = true;
+  History history_;
 };
 
 }  // namespace gradsync::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -54,6 +55,9 @@ class BucketExchange final : public Exchange {
   [[nodiscard]] bool is_repair() const noexcept override { return late_; }
   [[nodiscard]] double local_scale() const noexcept override { return scales_.local; }
   [[nodiscard]] double common_scale() const noexcept override { return scales_.common; }
+  [[nodiscard]] std::optional<double> loss_scale() const noexcept override {
+    return scales_.feedback ? std::optional(scales_.loss) : std::nullopt;
+  }
 
   std::span<const View> in_place(double scale) override {
     if (late_) misuse("repairs, so it must read the gradient with gather");
@@ -88,7 +92,7 @@ class BucketExchange final : public Exchange {
     require_feedback(flat);
     if (!scales_.feedback) return;
     for (const auto& [piece, position, owner] : entry().layout.segments) {
-      transfers_.push_back({flat.slice(position, piece.count), schedule_.residuals()->view(piece),
+      transfers_.push_back({flat.slice(position, piece.count), memory().residuals()->view(piece),
                             scales_.loss, true});
     }
     submit();
@@ -97,7 +101,7 @@ class BucketExchange final : public Exchange {
   void read_residual(View flat) override {
     require_feedback(flat);
     fill(flat, [&](View to, const Piece& piece) {
-      return scales_.feedback ? Transfer{to, schedule_.residuals()->view(piece), scales_.loss}
+      return scales_.feedback ? Transfer{to, memory().residuals()->view(piece), scales_.loss}
                               : zeroing(to);
     });
   }
@@ -105,12 +109,23 @@ class BucketExchange final : public Exchange {
   void keep_residual(ConstView flat) override {
     require_feedback(flat);
     for (const auto& [piece, position, owner] : entry().layout.segments) {
-      const View next = schedule_.next_residuals().view(piece);
+      const View next = memory().next_residual(piece);
       transfers_.push_back(scales_.feedback
                                ? Transfer{next, flat.slice(position, piece.count), 1 / scales_.loss}
-                               : Transfer{next, schedule_.residuals()->view(piece)});
+                               : Transfer{next, memory().residuals()->view(piece)});
     }
     submit();
+  }
+
+  [[nodiscard]] ConstView state(ParamId id) const override {
+    require_state(id);
+    return memory().states().current(id);
+  }
+
+  View next_state(ParamId id) override {
+    require_state(id);
+    if (late_) misuse("changes its state in a repair");
+    return memory().next_state(id);
   }
 
   View scratch(std::size_t count, DType dtype) override {
@@ -144,6 +159,7 @@ class BucketExchange final : public Exchange {
 
  private:
   [[nodiscard]] const Schedule::Entry& entry() const noexcept { return schedule_[bucket_]; }
+  [[nodiscard]] WireMemory& memory() const noexcept { return schedule_.wire_memory(); }
 
   void run_wire(std::size_t bucket, Scales scales, bool late) {
     bucket_ = bucket;
@@ -204,8 +220,13 @@ class BucketExchange final : public Exchange {
   }
   void require_feedback(ConstView flat) const {
     if (late_) misuse("uses a residual in a repair");
-    if (!schedule_.residuals()) misuse("uses a residual, but its traits lack error_feedback");
+    if (!memory().residuals()) misuse("uses a residual, but its traits lack error_feedback");
     require_flat(flat, "a residual");
+  }
+  void require_state(ParamId id) const {
+    if (id >= model_.size()) {
+      misuse(cat("asked for the state of parameter ", id, ", but there are only ", model_.size()));
+    }
   }
   void require_bounds(ConstView view, Bounds bounds) const {
     if (!bounds_fit(view, bounds, channel_.size())) {

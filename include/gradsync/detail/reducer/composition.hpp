@@ -47,7 +47,8 @@ class Composition {
   static_assert(CollectiveBackend<Backend>,
                 "gradsync: a backend needs rank, size, device, all_reduce, broadcast, combine_bits "
                 "and abort");
-  static_assert(!sharded || known_traits<Precision>().shardable,
+  static_assert(!sharded || (known_traits<Precision>().shardable &&
+                             !known_traits<Precision>().whole_tensors),
                 "gradsync: sharded bucketing needs a shardable wire");
   static_assert(!sharded || SlicingBackend<Backend>,
                 "gradsync: sharded bucketing needs a backend with reduce_scatter, all_gather and "

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "gradsync/detail/comm/gradient_norm.hpp"
@@ -9,7 +8,7 @@
 
 namespace gradsync::detail {
 
-/// The end of a step on the device: the last scale, the norm, and accepting residuals.
+/// The end of a step on the device: the last scale, the norm, and committing the wire's state.
 class Finalizer {
  public:
   Finalizer(const Model& model, Channel& channel, Schedule& schedule, const LocalGradients& local)
@@ -22,32 +21,21 @@ class Finalizer {
   Finalizer& operator=(const Finalizer&) = delete;
 
   /// Multiplies a step's gradients by `factor`. With `measure`, the same pass yields the norm.
-  /// `used` has the parameters whose residuals wait for the verdict.
+  /// `used` has the parameters whose residuals and state wait for the verdict.
   void finish(double factor, bool measure, Bits used) {
-    norm_.finish(factor, measure || schedule_.residuals());
-    if (!schedule_.residuals()) return;
-    undecided_.reserve(model_.size());
-    used.list(undecided_);
-    wire_undecided_ = true;
+    norm_.finish(factor, measure || schedule_.wire_memory().any());
+    schedule_.wire_memory().await_verdict(used);
   }
 
   /// Ends a step that left no gradients.
-  void drop(Outcome outcome) noexcept { norm_.drop(outcome); }
-
-  /// Accepts the last step's residuals if its norm is finite. It is put off until they are needed,
-  /// since a group of reducers may still change the verdict.
-  void settle_residuals() {
-    if (!std::exchange(wire_undecided_, false)) return;
-    schedule_.wire().accept(channel_.device(), channel_.stream(), norm_.if_finite());
-    transfers_.clear();
-    for (const ParamId id : undecided_) {
-      if (model_.count(id) == 0) continue;
-      transfers_.push_back({schedule_.residuals()->view(id), schedule_.next_residuals().view(id)});
-    }
-    undecided_.clear();
-    if (!transfers_.empty())
-      channel_.device().transfer(transfers_, channel_.stream(), norm_.if_finite());
+  void drop(Outcome outcome) noexcept {
+    norm_.drop(outcome);
+    schedule_.wire_memory().discard();
   }
+
+  /// Commits the last step's residuals and state if its norm is finite. It is put off until they
+  /// are needed, since a group of reducers may still change the verdict.
+  void settle_wire() { schedule_.wire_memory().commit(norm_); }
 
   [[nodiscard]] GradientNorm& norm() noexcept { return norm_; }
 
@@ -70,9 +58,6 @@ class Finalizer {
   Schedule& schedule_;
   const LocalGradients& local_;
   GradientNorm norm_;
-  bool wire_undecided_ = false;
-  std::vector<Transfer> transfers_;
-  std::vector<ParamId> undecided_;  ///< Whose residuals wait for `settle_residuals`.
 };
 
 }  // namespace gradsync::detail

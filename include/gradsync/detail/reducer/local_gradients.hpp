@@ -204,6 +204,13 @@ class LocalGradients {
     for (ParamId id = 0; id < states_.size(); ++id) reset(id, filled[id], states_[id].stable());
   }
 
+  /// Between steps, on the communication stream: drops all gradients, and learns anew which
+  /// parameters are frozen.
+  void start_over() {
+    for (ParamId id = 0; id < states_.size(); ++id) reset(id, false, states_[id].stable());
+    clear(0, states_.size(), communication_, true);
+  }
+
  private:
   struct SideBuffer {
     Buffer memory;

@@ -57,24 +57,22 @@ class ReducerCore {
   [[nodiscard]] const Plan& plan() const noexcept { return schedule_.plan(); }
   [[nodiscard]] View block() const noexcept { return schedule_.gradients().block(); }
 
-  /// What a reducer has beyond its parameters and residuals. It does not depend on the ranks.
-  struct Snapshot {
-    std::uint64_t step;
-    double loss_scale;
-    Schedule::History history;
+  /// The parts that hold what a reducer carries from step to step, for a `Checkpoint`.
+  struct Lasting {
+    StepState& state;
+    Channel& channel;
+    Model& model;
+    Schedule& schedule;
+    Forecast& forecast;
+    Replanner& replanner;
+    LocalGradients& local;
+    Finalizer& finalizer;
+    StreamOrder& streams;
+    const StepPin& pin;
   };
-
-  Snapshot snapshot() {
-    const auto lock = state_.enter("a snapshot", Phase::idle);
-    return {state_.step(), state_.declared().loss_scale, schedule_.history()};
-  }
-
-  /// Collective, on a new reducer with the same parameters: goes on where the snapshot was taken.
-  void resume(Snapshot snapshot) {
-    const auto lock = state_.enter("resuming", Phase::idle);
-    state_.resume(snapshot.step, snapshot.loss_scale);
-    schedule_.resume(std::move(snapshot.history));
-    replanner_.replan(false);
+  Lasting lasting() noexcept {
+    return {state_,     channel_, model_,     schedule_, forecast_,
+            replanner_, local_,   finalizer_, streams_,  pin_};
   }
 
  private:

@@ -24,6 +24,7 @@ class Replanner {
 
   [[nodiscard]] bool wants_frozen(ParamId id) const noexcept { return wants_frozen_[id]; }
   void want_frozen(ParamId id, bool frozen) noexcept { wants_frozen_[id] = frozen; }
+  [[nodiscard]] OrderDrift& drift() noexcept { return drift_; }
 
   /// Lets the forecast learn from this step. Rank 0 asks for a new plan if its order has drifted.
   void learn_order(StepRecord& mine) {

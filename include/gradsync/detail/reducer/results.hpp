@@ -41,10 +41,10 @@ class Results final : public NormHolder {
 
   View residual(ParamId id, Stream stream) {
     const Lock lock = state_.enter(id, "residual", Phase::idle);
-    const auto& residuals = schedule_.residuals();
+    const auto& residuals = schedule_.wire_memory().residuals();
     if (!residuals || !residuals->has(id)) return {nullptr, 0, DType::f32, model_.memory()};
     state_.label("residual");
-    streams_.communicate(stream, [&] { finalizer_.settle_residuals(); });
+    streams_.communicate(stream, [&] { finalizer_.settle_wire(); });
     return residuals->view(id);
   }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -12,13 +11,12 @@
 #include "gradsync/bucketing/any.hpp"
 #include "gradsync/detail/plan/flat_layout.hpp"
 #include "gradsync/detail/plan/plan_check.hpp"
-#include "gradsync/detail/reducer/storage.hpp"
-#include "gradsync/precision/any.hpp"
+#include "gradsync/detail/reducer/wire_memory.hpp"
 
 namespace gradsync::detail {
 
 /// The bucket plan that the ranks have agreed on, each bucket's layout, and the memory for its
-/// gradients, residuals and scratch. It changes only at the end of a step, on every rank.
+/// gradients, its wire and scratch. It changes only at the end of a step, on every rank.
 class Schedule {
  public:
   /// A bucket goes dormant, and is left out, once no rank has used any of it for this many steps.
@@ -39,11 +37,8 @@ class Schedule {
         bucketing_(std::move(bucketing)),
         wire_(std::move(wire)),
         gradients_(model, channel, Storage::Use::gradients, block_elements),
+        wire_memory_(model, channel, wire_),
         steps_unused_(model.size()) {
-    if (wire_.traits().error_feedback) {
-      residuals_.emplace(model, channel, Storage::Use::residuals);
-      next_residuals_.emplace(model, channel, Storage::Use::residuals);
-    }
     for (ParamId id = model.size(); id-- > 0;) order_.push_back(id);
     replan(false);
     ChannelControl::name_buckets(channel, [this](std::size_t b) {
@@ -67,6 +62,7 @@ class Schedule {
       const PlanInput input{model_.parameters(), model_.accumulation(), live};
       plan = bucketing_.plan(input);
       check_plan(plan, input);
+      if (wire_.traits().whole_tensors) join_split_tensors(plan, model_);
     });
     const Manifest manifest = manifest_of(plan, model_);
     require_same(channel_, manifest);
@@ -74,10 +70,7 @@ class Schedule {
     plan_ = std::move(plan);
 
     gradients_.provide(plan_, compact);
-    if (residuals_) {
-      residuals_->provide(plan_, compact);
-      next_residuals_->provide(plan_, compact);
-    }
+    wire_memory_.provide(plan_, live, compact);
     lay_out();
     choose_active();
   }
@@ -90,16 +83,10 @@ class Schedule {
     order_.assign(words.begin(), words.end());
   }
 
-  /// What past steps have taught it, for another reducer to go on from.
-  struct History {
-    std::vector<ParamId> order;
-    std::vector<std::uint64_t> steps_unused;
-  };
-  [[nodiscard]] History history() const { return {order_, steps_unused_}; }
-  /// `replan` must follow.
-  void resume(History history) {
-    order_ = std::move(history.order);
-    steps_unused_ = std::move(history.steps_unused);
+  /// Takes what past steps have taught another reducer. `replan` must follow.
+  void resume(std::vector<ParamId> order, std::vector<std::uint64_t> steps_unused) {
+    order_ = std::move(order);
+    steps_unused_ = std::move(steps_unused);
   }
 
   /// Takes the parameters that any rank used in a step that was reduced. Steps spent frozen do not
@@ -123,9 +110,8 @@ class Schedule {
   [[nodiscard]] bool follows_arrivals() const noexcept { return bucketing_.follows_arrivals(); }
   [[nodiscard]] wire::Any& wire() noexcept { return wire_; }
   [[nodiscard]] const Storage& gradients() const noexcept { return gradients_; }
-  /// With error feedback: the state, and what it becomes if the step is accepted.
-  [[nodiscard]] const std::optional<Storage>& residuals() const noexcept { return residuals_; }
-  [[nodiscard]] const Storage& next_residuals() const noexcept { return *next_residuals_; }
+  [[nodiscard]] WireMemory& wire_memory() noexcept { return wire_memory_; }
+  [[nodiscard]] const WireMemory& wire_memory() const noexcept { return wire_memory_; }
   /// Bytes that one exchange at a time may use.
   [[nodiscard]] View scratch() const noexcept {
     return {scratch_.get(), scratch_bytes_, DType::u8, model_.memory()};
@@ -145,6 +131,7 @@ class Schedule {
 
     const auto ranks = static_cast<std::size_t>(channel_.size());
     const std::size_t alignment = std::max<std::size_t>(wire_.traits().alignment, 1);
+    std::vector<std::uint64_t> asked;
     entries_.assign(plan_.size(), {});
     for (std::size_t b = 0; b < plan_.size(); ++b) {
       Entry& entry = entries_[b];
@@ -152,13 +139,19 @@ class Schedule {
       entry.layout = model_.sharded() ? sharded_layout(plan_[b], model_, ranks, alignment)
                                       : even_layout(plan_[b], ranks, alignment);
       entry.shape = {entry.layout.count(), model_.accumulation()[first], entry.layout.bounds,
-                     model_.sharded()};
+                     model_.sharded(),     entry.layout.segments,        model_.parameters()};
       entry.runs = gradients_.runs(plan_[b]);
-      needed = std::max(needed, wire_.scratch_bytes(entry.shape) + alignment_slack);
+      asked.push_back(wire_.scratch_bytes(entry.shape));
+      needed = std::max<std::size_t>(needed, asked.back() + alignment_slack);
       if (model_.sharded()) {  // for all-gathering the values
         needed = std::max(needed, entry.shape.count * size_of(model_.dtype(first)));
       }
     }
+    // This also tells apart most wires that differ in settings which they do not declare.
+    require_same(channel_, {asked, [&](std::size_t b) {
+                              return Manifest::Entry{cat("a wire that asks for ", asked[b],
+                                                         " bytes of scratch for bucket ", b)};
+                            }});
     if (needed <= scratch_bytes_) return;
     Owner old = std::exchange(scratch_, allocate_together(channel_, round_up(needed, 64)));
     scratch_bytes_ = round_up(needed, 64);
@@ -182,8 +175,7 @@ class Schedule {
   bucketing::Any bucketing_;
   wire::Any wire_;
   Storage gradients_;
-  std::optional<Storage> residuals_;
-  std::optional<Storage> next_residuals_;
+  WireMemory wire_memory_;
   std::vector<std::uint64_t> steps_unused_;
   std::vector<ParamId> order_;
   Plan plan_;

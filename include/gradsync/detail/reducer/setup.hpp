@@ -19,7 +19,7 @@ namespace gradsync::detail {
 inline void check_pairs(const Policies& policies, const Channel& channel) {
   const WireTraits wire = policies.precision.wire.traits();
   const bool sharded = policies.bucketing.sharded();
-  if (sharded && !wire.shardable) {
+  if (sharded && (!wire.shardable || wire.whole_tensors)) {
     throw UsageError(
         cat("sharded bucketing needs a shardable wire, and ", quote(wire.name), " is not."));
   }
@@ -32,14 +32,25 @@ inline void check_pairs(const Policies& policies, const Channel& channel) {
   }
 }
 
+/// The traits that decide which collectives run, and on what.
+inline std::string traits_text(const WireTraits& traits) {
+  return cat("a wire with the alignment ", traits.alignment,
+             traits.error_feedback ? ", error_feedback" : "", traits.repairs ? ", repairs" : "",
+             traits.fixed_buckets ? ", fixed_buckets" : "",
+             traits.whole_tensors ? ", whole_tensors" : "");
+}
+
 inline std::vector<std::string> shared_settings(const Options& options, const Policies& policies) {
   return {cat("gradsync version ", GRADSYNC_VERSION),
           cat("the reduction ", name_of_reduction(options.reduction)),
           cat("broadcast_parameters ", options.broadcast_parameters ? "on" : "off"),
           cat("check_replicas_every ", options.check_replicas_every),
           cat("block_elements ", options.block_elements),
-          cat("the wire ", quote(policies.precision.wire.traits().name)),
-          cat(policies.bucketing.sharded() ? "sharded" : "unsharded", " bucketing")};
+          wire_text(policies.precision.wire.traits().name, policies.precision.wire.settings()),
+          traits_text(policies.precision.wire.traits()),
+          cat(policies.bucketing.sharded() ? "sharded" : "unsharded", " bucketing",
+              settings_text(policies.bucketing.settings())),
+          "an unused-parameter policy" + settings_text(policies.unused.settings())};
 }
 
 /// What the unused-parameter policy does to each parameter, so that ranks can compare policies.

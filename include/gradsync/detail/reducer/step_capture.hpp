@@ -43,6 +43,9 @@ class StepCapture {
           "a step can be captured only after one that was reduced and kept its plan. "
           "Run a few steps first.");
     }
+    if (schedule_.wire_memory().states().any_on_host()) {
+      throw UsageError("a step cannot be captured, because the wire keeps state on the host.");
+    }
     pin_.acquire();
   }
 
@@ -62,7 +65,7 @@ class StepCapture {
     streams_.use(stream);
   }
 
-  void queue_deferred_work() { finalizer_.settle_residuals(); }
+  void queue_deferred_work() { finalizer_.settle_wire(); }
 
   /// Queues all that the last step has put off, and makes `stream` wait for it.
   HostState settle(Stream stream) {

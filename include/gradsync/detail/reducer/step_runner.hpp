@@ -89,7 +89,7 @@ class StepRunner {
   void begin() {
     if (stages_.sender.in_step()) return;
     stages_.sender.begin_step(stages_.protocol.agree_on_scales(declared_));
-    stages_.finalizer.settle_residuals();
+    stages_.finalizer.settle_wire();
   }
 
   /// Sets the report's outcome. Returns the error of a step that is rejected.

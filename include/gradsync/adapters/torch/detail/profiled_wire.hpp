@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <string>
 #include <thread>
 #include <utility>
 
@@ -74,6 +75,13 @@ struct ProfiledWire {
     profiler->record(exchange, [&] { inner.reduce(exchange); });
   }
   void accept(Device& device, Stream stream, Gate gate) { inner.accept(device, stream, gate); }
+  [[nodiscard]] std::string settings() const { return inner.settings(); }
+  [[nodiscard]] StateShape state_shape(const Parameter& parameter) const {
+    return inner.state_shape(parameter);
+  }
+  void init_state(const Parameter& parameter, View state) const {
+    inner.init_state(parameter, state);
+  }
 };
 
 static_assert(Wire<ProfiledWire>);
