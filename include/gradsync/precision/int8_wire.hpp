@@ -63,8 +63,8 @@ class Int8 {
                             {errors, shape.bounds[me] / size, shape.bounds[me + 1] / size}, stream);
       exchange.all_to_all(blocks, byte_bounds_, rows);
       device.dequantize(sum, rows, stream);
-      kernels.quantize_with(my_blocks, sum, {errors + shape.bounds[me]}, stream);
-      device.transfer({my_values, sum, 1, true}, stream);
+      device.transfer({my_values, sum, 1, true}, stream);  // to what its own rounding has left
+      kernels.quantize_with(my_blocks, my_values, {errors + shape.bounds[me]}, stream);
       exchange.keep_residual(values);
       exchange.all_gather(blocks, byte_bounds_);
       device.dequantize(values, blocks, stream);
