@@ -9,6 +9,7 @@ project(gradsync VERSION ${version} LANGUAGES CXX
 option(GRADSYNC_BUILD_TESTS "Build the tests" OFF)
 option(GRADSYNC_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(GRADSYNC_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(GRADSYNC_BUILD_C "Build the C library, and install it with the headers" OFF)
 option(GRADSYNC_INSTALL "Add install and packaging rules" ${PROJECT_IS_TOP_LEVEL})
 
 find_package(Threads REQUIRED)
@@ -25,10 +26,12 @@ if(GRADSYNC_INSTALL)
   include(.cmake/install.cmake OPTIONAL)
 endif()
 
-if(GRADSYNC_BUILD_TESTS OR GRADSYNC_BUILD_EXAMPLES OR GRADSYNC_BUILD_BENCHMARKS)
+if(GRADSYNC_BUILD_TESTS OR GRADSYNC_BUILD_EXAMPLES OR GRADSYNC_BUILD_BENCHMARKS
+   OR (GRADSYNC_BUILD_C AND PROJECT_IS_TOP_LEVEL))
   include(.cmake/development.cmake)
 endif()
 gradsync_add_components(compiled)  # after the flags above, which it must share
+include(.cmake/c_library.cmake)
 if(GRADSYNC_BUILD_TESTS)
   enable_testing()
 endif()

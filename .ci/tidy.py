@@ -21,6 +21,10 @@ INCLUDED = re.compile(r"^\.+ (/.+)$")
 
 # These are built by projects of their own.
 STRAYS = ["examples/dlpack/module.cpp", "examples/python/csrc/nccl.cu", "tests/gpu/kernels.cu"]
+# A script builds the C example.
+C_SOURCES = ["examples/c/model.c", "examples/c/train.c"]
+# Their job is to define the headers' bodies.
+BODIES = ("gradsync_compiled.cpp", "gradsync_c.cpp")
 # tests/python/lint.sh checks what includes PyTorch.
 NEED_TORCH = (
     "examples/libtorch/",
@@ -58,11 +62,11 @@ def flags_of(unit: dict[str, str]) -> list[str]:
 def tidy(unit: dict[str, str]) -> tuple[bool, set[Path]]:
     """Whether one unit is clean, and the files that are in it."""
     command = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit["file"]]
-    if unit["file"].endswith("gradsync_compiled.cpp"):  # its job is to define the headers' bodies
+    if unit["file"].endswith(BODIES):
         command.append("--checks=-misc-definitions-in-headers")
     began = time.monotonic()
     run = subprocess.run(
-        [*command, "--", "-xc++", *flags_of(unit), "-H"],
+        [*command, "--", "-xc" if unit["file"].endswith(".c") else "-xc++", *flags_of(unit), "-H"],
         capture_output=True,
         text=True,
         check=False,
@@ -82,11 +86,14 @@ def main(build: str) -> int:
     # The trainer stays apart, since its namespace has the name of the others' function.
     small = re.compile(re.escape(f"{ROOT}/examples/") + "(?!train/)")
     programs = [units.pop(file) for file in list(units) if small.match(file)]
+    for name in C_SOURCES:
+        command = shlex.join(["cc", "-std=c11", f"-I{ROOT / 'include'}", "-o"])
+        units[name] = {"file": str(ROOT / name), "command": command}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(tidy, [unit_of_programs(build, programs), *units.values()]))
 
     checked = set().union(*(files for _, files in results))
-    listing = ["git", "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu", "*.h"]
+    listing = ["git", "ls-files", "*.hpp", "*.cpp", "*.cuh", "*.cu", "*.h", "*.c"]
     names = subprocess.check_output(listing, cwd=ROOT, text=True).splitlines()
     missed = [n for n in names if ROOT / n not in checked and not n.startswith(NEED_TORCH)]
     for name in missed:

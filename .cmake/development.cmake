@@ -1,4 +1,4 @@
-# Flags of the project's own tests, examples and benchmarks. Consumers never see them.
+# Flags of the project's own tests, examples, benchmarks and C library. Consumers never see them.
 
 set(GRADSYNC_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 option(GRADSYNC_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)

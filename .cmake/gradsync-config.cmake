@@ -1,10 +1,11 @@
-# find_package(gradsync [COMPONENTS compiled mpi gloo cuda nccl]) of an installed gradsync.
+# find_package(gradsync [COMPONENTS c compiled mpi gloo cuda nccl]) of an installed gradsync.
 
 cmake_policy(VERSION 3.21)
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 
 include(${CMAKE_CURRENT_LIST_DIR}/gradsync-targets.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/gradsync-c-targets.cmake OPTIONAL)
 include(${CMAKE_CURRENT_LIST_DIR}/components.cmake)
 gradsync_add_components(compiled ${gradsync_FIND_COMPONENTS})
 

@@ -18,7 +18,7 @@ case ${1:-} in
 esac
 
 packages=(g++ make cmake git python3 doctest-dev libopenmpi-dev openmpi-bin iproute2 libeigen3-dev
-          libdlpack-dev)
+          libdlpack-dev pkgconf python3-numpy)
 [[ $preset != libcxx ]] || packages+=(clang-19 libc++-19-dev libc++abi-19-dev)
 [[ $preset != aarch64 ]] || packages+=(g++-aarch64-linux-gnu qemu-user)
 install_packages "${packages[@]}" ||

@@ -22,26 +22,30 @@ BELOW = {
     "top": COMMUNICATION | POLICIES | INSIDE,
     # An adapter reaches a reducer only as a user's would, so not through detail/reducer.
     "adapters": COMMUNICATION | POLICIES | {"detail/buffers", "top"},
+    "c_api": COMMUNICATION | POLICIES | {"top", "adapters"},
     "testing": COMMUNICATION | POLICIES | {"top"},
 }
 SYSTEM = r"(sys|linux|net|netinet)/|(unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h"
+C_LIBRARY = r"c_api/(optional_backends|library)-inl"
 # The headers that may reach each library, directly or through another header.
 THIRD_PARTY = {
-    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)",
-    r"gloo/": r"backend/(gloo\.hpp|detail/gloo/standalone/)",
-    r"nccl\.h": r"backend/(detail/)?nccl",
-    r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|backend/(detail/)?nccl|step_graph\.cuh",
+    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)|" + C_LIBRARY,
+    r"gloo/": r"backend/(gloo\.hpp|detail/gloo/standalone/)|" + C_LIBRARY,
+    r"nccl\.h": r"(backend|c_api)/(detail/)?nccl",
+    r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|(backend|c_api)/(detail/)?nccl|step_graph\.cuh",
     r"thrust/": r"adapters/thrust",
     r"dlpack/": r"adapters/dlpack",
     r"(torch|ATen|c10)/": r"adapters/torch|backend/(detail/)?c10d",
     SYSTEM: r"(?!core|detail/(util|plan))",
 }
-STANDARD = r"[a-z_]+$"
+STANDARD = r"([a-z_]+|std(def|int)\.h)$"
 
 
 def layer(header: str) -> str:
     if header == "version.hpp":
         return "core"
+    if header == "c_api.h":
+        return "c_api"
     if header == "channel.hpp":
         return "detail/comm"
     if header.startswith("detail/"):

@@ -151,7 +151,7 @@ class Packaging(unittest.TestCase):
         _, succeeded, output = self.configure(
             "components",
             f"-DCMAKE_PREFIX_PATH={self.prefix}",
-            "-DNEEDED=mpi;nccl;gloo;ucx",
+            "-DNEEDED=mpi;nccl;gloo;ucx;c",
             "-DGLOO_LIBRARY=",
             "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON",
             "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
@@ -160,6 +160,7 @@ class Packaging(unittest.TestCase):
         self.assertIn("gradsync::mpi needs MPI (on Debian, libopenmpi-dev).", output)
         self.assertIn("gradsync::nccl needs the CUDA Toolkit", output)
         self.assertIn("gradsync::gloo needs Gloo (on Debian, libgloo-dev", output)
+        self.assertIn("gradsync::c needs a package that was built with GRADSYNC_BUILD_C=ON", output)
         self.assertIn("gradsync::ucx needs a component of that name", output)
 
 

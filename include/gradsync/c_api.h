@@ -1,0 +1,486 @@
+/* gradsync's C interface, in C11. Link `gradsync::c`, or ask pkg-config for `gradsync`.
+ * docs/c.md and docs/c-reference.md are its manual.
+ *
+ * - A function that can fail returns 0 or a negative status, and `gradsync_last_error` says why.
+ *   No exception crosses this interface.
+ * - Every struct begins with `struct_size`. Set it to the struct's `sizeof`, also for one that
+ *   gradsync fills in. Zero is the default of every other field, and NULL options are all defaults.
+ * - Text and arrays that are passed in are copied. Parameters' values and gradients are not.
+ * - A `stream` is a `cudaStream_t`. NULL is the default stream, and host backends ignore it.
+ * - Callbacks must return: no exception, and no longjmp. */
+
+#ifndef GRADSYNC_C_API_H
+#define GRADSYNC_C_API_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-use-using) */
+
+/* ---- The library ---- */
+
+/** The library's version, as in `GRADSYNC_VERSION`: 10203 is 1.2.3. */
+int gradsync_version(void);
+
+enum { GRADSYNC_WITH_MPI = 1, GRADSYNC_WITH_GLOO = 2, GRADSYNC_WITH_NCCL = 4 };
+/** The optional backends that were built in, as a mask. The others return a usage error. */
+int gradsync_features(void);
+
+/** Element types. A parameter has one of the first four. */
+enum {
+  GRADSYNC_F32 = 0,
+  GRADSYNC_F64 = 1,
+  GRADSYNC_F16 = 2,
+  GRADSYNC_BF16 = 3,
+  GRADSYNC_U8 = 4,
+  GRADSYNC_I32 = 5,
+  GRADSYNC_I64 = 6
+};
+/** Bytes in one element, or 0 for an unknown type. */
+size_t gradsync_dtype_size(int dtype);
+
+/* ---- Errors ---- */
+
+typedef int gradsync_status;
+enum {
+  GRADSYNC_OK = 0,
+  GRADSYNC_ERROR_USAGE = -1,            /**< A bad argument or order of calls. Nothing changed. */
+  GRADSYNC_ERROR_PLAN = -2,             /**< The groups do not make a plan. */
+  GRADSYNC_ERROR_MISMATCH = -3,         /**< The ranks disagree. */
+  GRADSYNC_ERROR_UNUSED_PARAMETER = -4, /**< The step was rejected. The next one can run. */
+  GRADSYNC_ERROR_DRIFT = -5,            /**< The replicas' values differ. */
+  GRADSYNC_ERROR_RESOURCE = -6,         /**< A limit was passed, or memory could not be had. */
+  GRADSYNC_ERROR_TIMEOUT = -7,          /**< A wait passed its deadline. */
+  GRADSYNC_ERROR_PEER = -8,             /**< Another rank failed or left. */
+  GRADSYNC_ERROR_BACKEND = -9,          /**< MPI, Gloo, NCCL, a callback or the system failed. */
+  GRADSYNC_ERROR_ABORTED = -10,         /**< This rank gave up, or was interrupted. */
+  GRADSYNC_ERROR_OTHER = -11            /**< Anything else that the C++ library threw. */
+};
+
+typedef struct gradsync_error {
+  size_t struct_size;
+  gradsync_status status;
+  const char* message; /**< UTF-8. It names the cause, the step, the ranks and the parameters. */
+  int64_t step;        /**< Counted from 0, or -1 if the error belongs to none. */
+  const int* ranks;    /**< Those at fault, ascending. */
+  size_t rank_count;
+  const char* const* parameters; /**< The names of those involved. */
+  size_t parameter_count;
+} gradsync_error;
+
+/** This thread's last failure. Never NULL, and valid until the thread's next failure. */
+const gradsync_error* gradsync_last_error(void);
+
+/* ---- Backends ---- */
+
+/** This rank's membership of a group of ranks. Each reducer that is built on it opens connections
+ * of its own, so the ranks must build their reducers in one order. One thread at a time uses it. */
+typedef struct gradsync_backend gradsync_backend;
+
+/** Its reducers go on working. NULL is allowed, as in the other destroy functions. */
+void gradsync_backend_destroy(gradsync_backend* backend);
+/** -1 for NULL. */
+int gradsync_backend_rank(const gradsync_backend* backend);
+int gradsync_backend_size(const gradsync_backend* backend);
+
+/** The body of a rank. `backend` is borrowed. It returns 0, the status of its last call that
+ * failed, or a positive number for a failure of its own. */
+typedef int (*gradsync_rank_main)(gradsync_backend* backend, void* context);
+
+/** Runs each rank on a thread, and waits for all. It returns the error of the lowest rank that
+ * failed, preferring a cause to its effects. A positive result is `GRADSYNC_ERROR_ABORTED`. */
+gradsync_status gradsync_run_threads(int ranks, gradsync_rank_main rank_main, void* context);
+
+typedef struct gradsync_process_options {
+  size_t struct_size;
+  /** How long ranks may go on after one has failed, before they are killed. The default is 10. */
+  double grace_seconds;
+} gradsync_process_options;
+
+/** The same with forked processes that share memory. Call it before starting threads, MPI or CUDA.
+ * It passes Ctrl-C on, and leaves no child behind. */
+gradsync_status gradsync_run_processes(int ranks, gradsync_rank_main rank_main, void* context,
+                                       const gradsync_process_options* options);
+
+/** Fills `backends[0]` to `backends[ranks - 1]`, for threads of the caller's. */
+gradsync_status gradsync_backend_threads(int ranks, gradsync_backend** backends);
+
+/** For a process that torchrun, srun or mpirun has started: shared memory within each host, and
+ * Gloo between them. */
+gradsync_status gradsync_backend_from_environment(gradsync_backend** backend);
+
+typedef struct gradsync_gloo_options {
+  size_t struct_size;
+  int rank;
+  int size;
+  const char* folder;            /**< Where the ranks meet. All must see it. */
+  const char* network_interface; /**< Such as "eth0". */
+} gradsync_gloo_options;
+
+gradsync_status gradsync_backend_gloo(const gradsync_gloo_options* options,
+                                      gradsync_backend** backend);
+
+typedef struct gradsync_mpi_options {
+  size_t struct_size;
+  /** Points to an `MPI_Comm`, which must outlive the backend. NULL means `MPI_COMM_WORLD`. */
+  const void* communicator;
+  size_t chunk_bytes;        /**< The largest message. The default is 256 KiB. */
+  int64_t native_all_reduce; /**< Nonzero to sum with `MPI_Iallreduce`. */
+} gradsync_mpi_options;
+
+/** MPI must be running with `MPI_THREAD_MULTIPLE`. */
+gradsync_status gradsync_backend_mpi(const gradsync_mpi_options* options,
+                                     gradsync_backend** backend);
+/** For a program that does not call MPI itself: starts it unless it is running, and ends what was
+ * started. Destroy the reducers before the end, and leave the end out after a failure. */
+gradsync_status gradsync_mpi_start(void);
+gradsync_status gradsync_mpi_end(void);
+
+/** Ranks on one host sum straight from each other's memory, and `inner` carries the rest. Ranks
+ * with the same `host` text count as one host, and NULL means the real one. `inner` may then be
+ * destroyed. */
+gradsync_status gradsync_backend_shared_memory(gradsync_backend* inner, const char* host,
+                                               gradsync_backend** backend);
+
+/** Set one of `host`, `communicator` and `id_file`. */
+typedef struct gradsync_nccl_options {
+  size_t struct_size;
+  gradsync_backend* host; /**< Carries the set-up and the step record. It may then be destroyed. */
+  void* communicator;     /**< An `ncclComm_t` with the ranks, which must outlive the backend. */
+  const char* id_file;    /**< A path that all ranks see, and that does not exist yet. */
+  int rank;               /**< These two go with `id_file`. */
+  int size;
+  void* stream;             /**< For the collectives. By default, a new one of high priority. */
+  int64_t register_buffers; /**< Nonzero to register the gradients' memory with NCCL. */
+} gradsync_nccl_options;
+
+/** On the calling thread's current GPU. */
+gradsync_status gradsync_backend_nccl(const gradsync_nccl_options* options,
+                                      gradsync_backend** backend);
+
+/** The deadline of the collective that a callback is in. */
+typedef struct gradsync_watch gradsync_watch;
+/** Call it at least every 50 ms while waiting. If it fails, return its status. */
+gradsync_status gradsync_watch_check(gradsync_watch* watch);
+/** Says why the callback fails, and gives the status to return: `GRADSYNC_ERROR_PEER` for a `peer`
+ * that is gone, or `GRADSYNC_ERROR_BACKEND` if `peer` is -1. */
+gradsync_status gradsync_watch_fail(gradsync_watch* watch, int peer, const char* message);
+
+/** A backend of the caller's, on host memory. It serves one reducer at a time. All ranks get the
+ * same calls in the same order, one at a time but not always on one thread. Each returns 0 once it
+ * is complete. `bounds` has `size + 1` element offsets: rank r owns `[bounds[r], bounds[r + 1])`.
+ */
+typedef struct gradsync_callbacks {
+  size_t struct_size;
+  void* context;
+  int rank;
+  int size;
+  /** Sums floating-point elements over the ranks, in place, with the same bits on every rank. */
+  int (*all_reduce)(void* context, void* data, size_t count, int dtype, gradsync_watch* watch);
+  int (*broadcast)(void* context, void* data, size_t bytes, int root, gradsync_watch* watch);
+  /** A bitwise OR over the ranks, in place. */
+  int (*combine_bits)(void* context, uint64_t* words, size_t count, gradsync_watch* watch);
+
+  /** Optional, all three or none. Sharding and the narrow wires need them. The first sums this
+   * rank's slice, and the second copies each slice from its owner, both in place. The third fills
+   * `receive` with this rank's slice of each rank's `send`, in rank order. */
+  int (*reduce_scatter)(void* context, void* data, const size_t* bounds, int dtype,
+                        gradsync_watch* watch);
+  int (*all_gather)(void* context, void* data, const size_t* bounds, int dtype,
+                    gradsync_watch* watch);
+  int (*all_to_all)(void* context, const void* send, const size_t* bounds, void* receive, int dtype,
+                    gradsync_watch* watch);
+
+  /** Optional. Tells the peers that this rank has failed, without blocking. */
+  void (*abort)(void* context, const char* reason);
+  /** Optional. Called once the backend and its reducer are both destroyed. */
+  void (*destroy)(void* context);
+} gradsync_callbacks;
+
+gradsync_status gradsync_backend_callbacks(const gradsync_callbacks* callbacks,
+                                           gradsync_backend** backend);
+
+/* ---- Describing a model ---- */
+
+/** The parameters and metrics that a reducer is built from. It may be destroyed after that. */
+typedef struct gradsync_model gradsync_model;
+
+gradsync_status gradsync_model_create(gradsync_model** model);
+void gradsync_model_destroy(gradsync_model* model);
+
+typedef struct gradsync_parameter {
+  size_t struct_size;
+  const char* name; /**< Unique, and the same on every rank. */
+  const int64_t* shape;
+  size_t dimensions;
+  int dtype;
+  int frozen;
+  void* data;     /**< The values. Only broadcasts, all-gathers and replica checks need them. */
+  void* gradient; /**< The caller's own zeroed gradient memory, of the accumulation type. */
+  /** If nonzero, the gradient lies `block_offset` elements into `gradsync_block`. */
+  int64_t in_block;
+  size_t block_offset;
+} gradsync_parameter;
+
+/** Add parameters in the order of forward. Ids count from 0, and `id` may be NULL. */
+gradsync_status gradsync_model_add(gradsync_model* model, const gradsync_parameter* parameter,
+                                   size_t* id);
+/** Adds one slice of a tensor whose first dimension is the layer, as a parameter of its own. */
+gradsync_status gradsync_model_add_layer(gradsync_model* model, const gradsync_parameter* stacked,
+                                         size_t layer, size_t* id);
+/** The next bucket, for `GRADSYNC_BUCKETS_BY_GROUP`. */
+gradsync_status gradsync_model_add_group(gradsync_model* model, const size_t* ids, size_t count);
+
+/** How the ranks' numbers become one. */
+enum { GRADSYNC_SUM = 0, GRADSYNC_MEAN = 1, GRADSYNC_MIN = 2, GRADSYNC_MAX = 3 };
+/** A number that travels with each step's record. Indices count from 0, and `index` may be NULL. */
+gradsync_status gradsync_model_add_metric(gradsync_model* model, const char* name, int combine,
+                                          size_t* index);
+
+/* ---- The reducer ---- */
+
+enum {
+  GRADSYNC_BUCKETS_BY_SIZE = 0,
+  GRADSYNC_BUCKETS_BY_ARRIVAL = 1,
+  GRADSYNC_BUCKETS_BY_GROUP = 2
+};
+enum { GRADSYNC_SHARDS_NONE = 0, GRADSYNC_SHARDS_BALANCED = 1, GRADSYNC_SHARDS_EVEN = 2 };
+enum {
+  GRADSYNC_WIRE_PLAIN = 0,
+  GRADSYNC_WIRE_BF16 = 1,
+  GRADSYNC_WIRE_FP16 = 2,
+  GRADSYNC_WIRE_INT8 = 3
+};
+enum { GRADSYNC_UNUSED_KEEP_ABSENT = 0, GRADSYNC_UNUSED_ZERO_FILL = 1, GRADSYNC_UNUSED_FORBID = 2 };
+enum { GRADSYNC_REDUCE_MEAN = 0, GRADSYNC_REDUCE_WEIGHTED_MEAN = 1, GRADSYNC_REDUCE_SUM = 2 };
+
+typedef struct gradsync_options {
+  size_t struct_size;
+  int buckets;
+  int shards;
+  size_t bucket_bytes;       /**< The default is 25 MiB. */
+  size_t first_bucket_bytes; /**< The default is 1 MiB. */
+  int main_grad;             /**< Nonzero to sum fp16 and bf16 gradients in fp32. */
+  int wire;
+  int unused;
+  int reduction;
+  /** Steps after which a parameter that no rank uses is logged. The default is 100; -1 is never. */
+  int64_t warn_unused_after;
+  int manual_launch;        /**< Nonzero: buckets leave only in the launch calls and at the end. */
+  int broadcast_parameters; /**< Nonzero to start from rank 0's values. */
+  uint64_t check_replicas_every;
+  size_t block_elements; /**< The block's length, if it has padding at its end. */
+  int64_t trace;         /**< Nonzero to record events for `gradsync_trace_json`. */
+
+  double deadline_seconds;      /**< For each collective. The default is 600. */
+  double stall_warning_seconds; /**< The default is half the deadline, and at most 60. */
+  /** Receives warnings, on any thread. By default they go to standard error. */
+  void (*log)(void* context, const char* message);
+  /** Polled while the caller waits. A nonzero result aborts the group: for Ctrl-C. */
+  int (*interrupted)(void* context);
+  void* context; /**< For those two. */
+} gradsync_options;
+
+/** Contributions and hints may come from several threads at once. The other calls come from one
+ * thread at a time. */
+typedef struct gradsync_reducer gradsync_reducer;
+
+/** Collective. A NULL model is an empty one, which is enough for the small collectives. On failure
+ * `*reducer` is NULL, as with the other handles. */
+gradsync_status gradsync_reducer_create(gradsync_backend* backend, const gradsync_model* model,
+                                        const gradsync_options* options,
+                                        gradsync_reducer** reducer);
+/** It does not wait for the peers. Those that still need this rank get `GRADSYNC_ERROR_PEER`. */
+void gradsync_reducer_destroy(gradsync_reducer* reducer);
+
+/** -1 for NULL. */
+int gradsync_rank(const gradsync_reducer* reducer);
+int gradsync_size(const gradsync_reducer* reducer);
+/** Valid while the reducer lives. NULL for an id past the last. */
+const char* gradsync_parameter_name(const gradsync_reducer* reducer, size_t id);
+
+/** Contiguous elements in the reducer's memory. */
+typedef struct gradsync_view {
+  size_t struct_size;
+  void* data;
+  size_t count;
+  int dtype;
+  int on_gpu;
+} gradsync_view;
+
+/* ---- The three ways in ---- */
+
+/** Hands over one contribution, of the parameter's type or its accumulation type, in the backend's
+ * kind of memory. It is only read: at once on the host, and on `stream` on a GPU. */
+gradsync_status gradsync_add(gradsync_reducer* reducer, size_t id, const void* gradient,
+                             size_t count, int dtype, void* stream);
+/** The same, but a GPU may batch the copy with others. The gradient must not change until
+ * `release(context)`, which is called once, on any thread, even if this call fails. It must not
+ * call gradsync. */
+gradsync_status gradsync_add_owned(gradsync_reducer* reducer, size_t id, const void* gradient,
+                                   size_t count, int dtype, void* stream,
+                                   void (*release)(void* context), void* context);
+
+/** Memory on loan for one contribution. */
+typedef struct gradsync_slot {
+  size_t struct_size;
+  void* data;
+  size_t count;
+  int dtype;
+  int overwrite; /**< Nonzero: overwrite every element. Zero: add to them. */
+  int64_t late;  /**< Nonzero if the bucket has left, so that this is a side buffer. */
+  size_t id;
+  uint64_t ticket; /**< gradsync's own. */
+} gradsync_slot;
+
+/** The parameter's bucket waits until the slot is committed or dropped. */
+gradsync_status gradsync_slot_open(gradsync_reducer* reducer, size_t id, void* stream,
+                                   gradsync_slot* slot);
+/** The write is complete, or is queued on the slot's stream. */
+gradsync_status gradsync_slot_commit(gradsync_reducer* reducer, const gradsync_slot* slot);
+/** The slot contributes nothing. If it was added to, abandon the step. */
+gradsync_status gradsync_slot_drop(gradsync_reducer* reducer, const gradsync_slot* slot);
+
+/** The flat gradient block of the parameters with `in_block`: zeroed, of the accumulation type, and
+ * at one address while the reducer lives. Each of them is a stable place. */
+gradsync_status gradsync_block(const gradsync_reducer* reducer, gradsync_view* block);
+/** Makes another parameter's gradient memory a stable place, for kernels that only add. */
+gradsync_status gradsync_place(gradsync_reducer* reducer, size_t id, void* stream,
+                               gradsync_view* place);
+/** A stable place gets nothing more in this step. Its bucket may leave. */
+gradsync_status gradsync_declare_final(gradsync_reducer* reducer, size_t id, void* stream);
+
+/* ---- In a step ---- */
+
+/** Hints: the parameter gets this many contributions in this step, or none. */
+gradsync_status gradsync_expect(gradsync_reducer* reducer, size_t id, uint32_t arrivals);
+gradsync_status gradsync_skip(gradsync_reducer* reducer, size_t id);
+/** While on, nothing is launched: for every micro-batch but the last. */
+gradsync_status gradsync_set_accumulating(gradsync_reducer* reducer, int on);
+/** Launches the first `buckets` of the plan, or those that the forecast allows. */
+gradsync_status gradsync_launch(gradsync_reducer* reducer, size_t buckets);
+gradsync_status gradsync_launch_ready(gradsync_reducer* reducer);
+/** Whether a contribution would now be late. */
+gradsync_status gradsync_launched(const gradsync_reducer* reducer, size_t id, int* launched);
+/** These two come before the step's first launch. Only the loss scale stays in force. */
+gradsync_status gradsync_set_weight(gradsync_reducer* reducer, double weight);
+gradsync_status gradsync_set_loss_scale(gradsync_reducer* reducer, double scale);
+/** A number that the ranks must agree on in this step. */
+gradsync_status gradsync_set_tag(gradsync_reducer* reducer, uint64_t tag);
+gradsync_status gradsync_set_metric(gradsync_reducer* reducer, size_t index, double value);
+/** Takes effect when the step ends. */
+gradsync_status gradsync_set_frozen(gradsync_reducer* reducer, size_t id, int frozen);
+
+/* ---- Ending a step. All are collective. ---- */
+
+/** The gradients are then ready for the host, or for work that is queued on `stream`. */
+gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream);
+/** Every rank drops the step. */
+gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* stream);
+
+/** The first halves of those, which `gradsync_wait` completes. With several reducers, start all
+ * before waiting on any. */
+gradsync_status gradsync_start_finish(gradsync_reducer* reducer, void* stream);
+gradsync_status gradsync_start_abandon(gradsync_reducer* reducer, void* stream);
+/** The first half of a step for a rank that is out of data. It is left out of the mean, or with
+ * `as_zeros` counts as zeros. */
+gradsync_status gradsync_start_joined(gradsync_reducer* reducer, int as_zeros, void* stream);
+gradsync_status gradsync_wait(gradsync_reducer* reducer, void* stream);
+
+/* ---- Between steps ---- */
+
+/** The result: if sharded, this rank's shard. Its `data` is NULL if there is no gradient. */
+gradsync_status gradsync_gradient(const gradsync_reducer* reducer, size_t id,
+                                  gradsync_view* gradient);
+/** The elements of a parameter whose gradient this rank gets. */
+gradsync_status gradsync_shard(const gradsync_reducer* reducer, size_t id, size_t* offset,
+                               size_t* count);
+/** The norm before clipping. If it is not finite, skip the optimizer. It waits for a GPU. */
+gradsync_status gradsync_norm(gradsync_reducer* reducer, void* stream, double* norm);
+/** Its square, as one fp64 in the backend's memory, with no wait. */
+gradsync_status gradsync_squared_norm(gradsync_reducer* reducer, void* stream,
+                                      gradsync_view* squared);
+/** Once a step: scales the gradients down to `max_norm`, if their norm is finite and larger. */
+gradsync_status gradsync_clip(gradsync_reducer* reducer, double max_norm, void* stream);
+/** Drops the gradients, or one, and zeroes stable places. */
+gradsync_status gradsync_clear(gradsync_reducer* reducer, void* stream);
+gradsync_status gradsync_clear_one(gradsync_reducer* reducer, size_t id, void* stream);
+/** Drops them, for a caller that does its own zeroing. */
+gradsync_status gradsync_assume_cleared(gradsync_reducer* reducer, void* stream);
+/** Waits until the GPU has completed the last step, and fails if that did. */
+gradsync_status gradsync_synchronize(gradsync_reducer* reducer);
+
+/** Collectives on the parameters' values. */
+gradsync_status gradsync_broadcast_parameters(gradsync_reducer* reducer, int root, void* stream);
+gradsync_status gradsync_all_gather_parameters(gradsync_reducer* reducer, void* stream);
+gradsync_status gradsync_check_replicas(gradsync_reducer* reducer, void* stream);
+
+/** Small collectives, on host memory. */
+gradsync_status gradsync_all_reduce(gradsync_reducer* reducer, double* values, size_t count,
+                                    int combine);
+gradsync_status gradsync_broadcast(gradsync_reducer* reducer, void* data, size_t bytes, int root);
+gradsync_status gradsync_barrier(gradsync_reducer* reducer);
+
+/* ---- The report of the last step ---- */
+
+enum {
+  GRADSYNC_OUTCOME_REDUCED = 0, /**< Only this one leaves gradients. */
+  GRADSYNC_OUTCOME_NO_WEIGHT = 1,
+  GRADSYNC_OUTCOME_ABANDONED = 2,
+  GRADSYNC_OUTCOME_ALL_JOINED = 3,
+  GRADSYNC_OUTCOME_REJECTED = 4
+};
+
+/** Its arrays are valid until the next step ends. */
+typedef struct gradsync_report {
+  size_t struct_size;
+  uint64_t step;
+  int outcome;
+  int replanned;
+  double total_weight;
+  size_t bytes_sent;
+  double exposed_seconds; /**< From the start of the finish until the gradients were ready. */
+  double hidden_seconds;  /**< Exchanges that ran before it. */
+  double waited_seconds;  /**< The part of the exposed time that went on waiting for a peer. */
+  const size_t* unused;   /**< Ids that no rank used. */
+  size_t unused_count;
+  const size_t* late; /**< Ids that missed their bucket, and were repaired. */
+  size_t late_count;
+  const int* abandoned_by;
+  size_t abandoned_count;
+  const int* joined;
+  size_t joined_count;
+  size_t bucket_count;
+  int64_t last_rank_with_data; /**< A rank to broadcast from, once all have joined. */
+} gradsync_report;
+
+typedef struct gradsync_bucket_report {
+  size_t struct_size;
+  size_t bytes_sent;
+  double seconds;
+  int64_t overlapped; /**< Nonzero if it left before the finish. */
+  int64_t held_by;    /**< The id that it waited for last, or -1. */
+} gradsync_bucket_report;
+
+gradsync_status gradsync_get_report(const gradsync_reducer* reducer, gradsync_report* report);
+gradsync_status gradsync_get_bucket(const gradsync_reducer* reducer, size_t index,
+                                    gradsync_bucket_report* bucket);
+/** Over the ranks that set it. If none did, it is NaN, and `*given`, which may be NULL, is 0. */
+gradsync_status gradsync_get_metric(const gradsync_reducer* reducer, size_t index, double* value,
+                                    int* given);
+/** The report in words, and the trace for Perfetto. A text is valid until either is called again.
+ */
+gradsync_status gradsync_explain(gradsync_reducer* reducer, const char** text);
+gradsync_status gradsync_trace_json(gradsync_reducer* reducer, const char** json);
+
+/* NOLINTEND(modernize-use-using) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GRADSYNC_C_API_H */

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "gradsync/backend/any.hpp"
+#include "gradsync/c_api.h"
+
+namespace gradsync::detail::c {
+
+/// Makes a backend for each reducer. A backend that wraps another shares the other's source.
+class BackendSource {
+ public:
+  /// It makes the first at once, so that bad settings are refused here.
+  explicit BackendSource(std::function<backend::Any()> make)
+      : make_(std::move(make)), first_(make_()), rank_(first_->rank()), size_(first_->size()) {}
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+
+  backend::Any next() { return first_ ? *std::exchange(first_, std::nullopt) : make_(); }
+
+ private:
+  std::function<backend::Any()> make_;
+  std::optional<backend::Any> first_;
+  int rank_;
+  int size_;
+};
+
+/// Defined by the library's one CUDA file, if it has that. See c_api/nccl.cuh.
+std::function<backend::Any()> nccl_maker(const gradsync_nccl_options& options);
+
+}  // namespace gradsync::detail::c
+
+struct gradsync_backend {
+  explicit gradsync_backend(std::function<gradsync::backend::Any()> make)
+      : source(std::make_shared<gradsync::detail::c::BackendSource>(std::move(make))) {}
+
+  std::shared_ptr<gradsync::detail::c::BackendSource> source;
+};

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "gradsync/adapter_access.hpp"
+#include "gradsync/c_api/open_slots.hpp"
+#include "gradsync/c_api/settings.hpp"
+
+/// A reducer, and what the C functions keep beside it.
+struct gradsync_reducer {
+  using Inner = gradsync::Reducer<gradsync::bucketing::Any, gradsync::precision::Any,
+                                  gradsync::unused::Any, gradsync::backend::Any>;
+
+  gradsync_reducer(Inner built, std::shared_ptr<gradsync::Trace> events)
+      : reducer(std::move(built)), trace(std::move(events)) {}
+
+  /// Completes a step. The next one's communication thread may write what it notes here.
+  void wait(gradsync::Stream stream) {
+    reducer.wait(stream);
+    last_rank_with_data = gradsync::AdapterAccess(reducer).last_rank_with_data();
+  }
+
+  Inner reducer;
+  std::shared_ptr<gradsync::Trace> trace;
+  gradsync::Collectives collectives{reducer};
+  gradsync::detail::c::OpenSlots slots{reducer};
+  int last_rank_with_data = 0;
+  std::string text;  ///< The last that was given to the caller.
+};
+
+namespace gradsync::detail::c {
+
+/// The body of a function that only calls the reducer.
+template <class Handle, class Call>
+gradsync_status on_reducer(Handle* handle, Call call) noexcept {
+  return status_of([&] { call(required(handle, "reducer").reducer); });
+}
+
+/// The same, for a call that returns a view.
+template <class Handle, class Call>
+gradsync_status view_from(Handle* handle, gradsync_view* shown, Call call) noexcept {
+  return on_reducer(handle, [&](auto& reducer) {
+    fill_struct(shown, [&] {
+      const ConstView view = call(reducer);
+      return gradsync_view{0, const_cast<void*>(view.data), view.count,
+                           static_cast<int>(view.dtype), view.memory == Memory::host ? 0 : 1};
+    });
+  });
+}
+
+}  // namespace gradsync::detail::c

@@ -1,0 +1,73 @@
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "c_api/calls.hpp"
+#include "support/gpu.hpp"
+
+namespace c_api {
+namespace {
+
+/// Each of the three ways in on a stream of its own, and the optimizer on a fourth.
+void step_on_streams(gradsync_backend* backend, int rank) {
+  using gradsync::View;
+  const std::array<gpu::Queue, 4> queues;
+  const auto stream = [&](std::size_t i) -> void* { return queues.at(i).handle.get(); };
+  const auto on_gpu = [](void* data) {
+    return View(data, width, gradsync::DType::f32, gradsync::Memory::cuda);
+  };
+  gradsync_parameter in_block = tensor("c");
+  in_block.in_block = 1;
+  const Reducer reducer(backend, sized<gradsync_options>(), {tensor("a"), tensor("b"), in_block});
+
+  auto* given = new gpu::Temporary(width, gradsync::DType::f32, rank, queues[0]);
+  OK(gradsync_add_owned(
+      reducer, 0, given->view.data, width, GRADSYNC_F32, stream(0),
+      [](void* owner) { delete static_cast<gpu::Temporary*>(owner); }, given));
+  auto slot = sized<gradsync_slot>();
+  OK(gradsync_slot_open(reducer, 1, stream(1), &slot));
+  gpu::fill(on_gpu(slot.data), rank + 1, queues[1]);
+  OK(gradsync_slot_commit(reducer, &slot));
+  auto block = sized<gradsync_view>();
+  OK(gradsync_block(reducer, &block));
+  CHECK(block.on_gpu == 1);
+  gpu::fill(on_gpu(block.data), rank + 2, queues[2]);
+  OK(gradsync_declare_final(reducer, 2, stream(2)));
+  OK(gradsync_finish(reducer, stream(3)));
+  for (std::size_t id = 0; id < 3; ++id) {
+    CHECK(gpu::values_of(on_gpu(reducer.gradient(id).data), queues[3]) ==
+          gpu::Values(width, static_cast<double>(id) + 0.5));
+  }
+  OK(gradsync_synchronize(reducer));
+}
+
+TEST_CASE("simulated NCCL takes its ranks from a host backend, a file or a communicator") {
+  const std::string file =
+      std::filesystem::temp_directory_path() / ("gradsync-c-id-" + std::to_string(getpid()));
+  for (const int source : {0, 1, 2}) {
+    gpu::on_each_schedule([&] {
+      ncclUniqueId id;
+      REQUIRE(ncclGetUniqueId(&id) == ncclSuccess);
+      on_threads(2, [&](gradsync_backend* host, int rank) {
+        gpu::ok(cudaSetDevice(rank));
+        auto options = sized<gradsync_nccl_options>();
+        gradsync_backend* nccl = nullptr;
+        refused(gradsync_backend_nccl(&options, &nccl), "exactly one");
+        ncclComm_t communicator = nullptr;
+        if (source == 2) CHECK(ncclCommInitRank(&communicator, 2, id, rank) == ncclSuccess);
+        options = {sizeof options, source == 0 ? host : nullptr,
+                   communicator,   source == 1 ? file.c_str() : nullptr,
+                   rank,           2,
+                   nullptr,        1};
+        OK(gradsync_backend_nccl(&options, &nccl));
+        for (int reducers = 0; reducers < 2; ++reducers) step_on_streams(nccl, rank);
+        CHECK(sim::counts(rank).registered > 0);
+        gradsync_backend_destroy(nccl);
+        if (source == 2) CHECK(ncclCommDestroy(communicator) == ncclSuccess);
+      });
+    });
+  }
+}
+
+}  // namespace
+}  // namespace c_api
