@@ -414,6 +414,15 @@ gradsync_status gradsync_assume_cleared(gradsync_reducer* reducer, void* stream)
 /** Waits until the GPU has completed the last step, and fails if that did. */
 gradsync_status gradsync_synchronize(gradsync_reducer* reducer);
 
+/** What this rank's reducer carries into the next step, such as residuals, for a checkpoint. The
+ * bytes are on the host, and valid until the next save or the reducer's end. */
+gradsync_status gradsync_save_state(gradsync_reducer* reducer, void* stream, const void** saved,
+                                    size_t* bytes);
+/** Collective: goes on from each rank's own bytes, and clears the gradients. With
+ * `replicated_only` any rank's bytes will do, for any number of ranks, and residuals start at 0. */
+gradsync_status gradsync_restore_state(gradsync_reducer* reducer, const void* saved, size_t bytes,
+                                       int replicated_only, void* stream);
+
 /** Collectives on the parameters' values. */
 gradsync_status gradsync_broadcast_parameters(gradsync_reducer* reducer, int root, void* stream);
 gradsync_status gradsync_all_gather_parameters(gradsync_reducer* reducer, void* stream);

@@ -244,6 +244,37 @@ TEST_CASE("a rank abandons a step, and one that is out of data joins") {
   });
 }
 
+TEST_CASE("a restored reducer goes on with the bits of an unbroken one") {
+  on_threads(2, [](gradsync_backend* backend, int rank) {
+    auto options = sized<gradsync_options>();
+    options.wire = GRADSYNC_WIRE_INT8;
+    const auto step = [&](const Reducer& reducer) {
+      std::vector<float> values(width);
+      for (std::size_t i = 0; i < width; ++i) values[i] = std::sin(static_cast<float>(i + rank));
+      OK(gradsync_clear(reducer, nullptr));
+      OK(gradsync_add(reducer, 0, values.data(), width, GRADSYNC_F32, nullptr));
+      OK(gradsync_finish(reducer, nullptr));
+      std::copy_n(static_cast<float*>(reducer.gradient(0).data), width, values.begin());
+      return values;
+    };
+    const Reducer unbroken(backend, options);
+    const std::vector<float> first = step(unbroken);
+    const void* saved = nullptr;
+    std::size_t bytes = 0;
+    OK(gradsync_save_state(unbroken, nullptr, &saved, &bytes));
+    const std::vector<float> second = step(unbroken);
+    CHECK(second != first);
+
+    const Reducer resumed(backend, options);
+    refused(gradsync_restore_state(resumed, saved, bytes - 1, 0, nullptr), "");
+    for (const int replicated_only : {0, 1}) {
+      OK(gradsync_restore_state(resumed, saved, bytes, replicated_only, nullptr));
+      CHECK(step(resumed) == (replicated_only == 1 ? first : second));
+      CHECK(resumed.report().step == 1);
+    }
+  });
+}
+
 TEST_CASE("a reducer with no model serves the small collectives") {
   on_threads(3, [](gradsync_backend* backend, int rank) {
     gradsync_reducer* ranks = nullptr;

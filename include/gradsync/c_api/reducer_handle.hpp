@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "gradsync/adapter_access.hpp"
 #include "gradsync/c_api/open_slots.hpp"
@@ -27,7 +29,9 @@ struct gradsync_reducer {
   gradsync::Collectives collectives{reducer};
   gradsync::detail::c::OpenSlots slots{reducer};
   int last_rank_with_data = 0;
-  std::string text;  ///< The last that was given to the caller.
+  // The last of each that was given to the caller
+  std::string text;
+  std::vector<std::byte> saved;
 };
 
 namespace gradsync::detail::c {

@@ -1,8 +1,9 @@
 #pragma once
 
-// The C functions between steps: the gradients, and the collectives on values and numbers.
+// The C functions between steps: the gradients, checkpoints, and the other collectives.
 
 #include "gradsync/c_api/reducer_handle.hpp"
+#include "gradsync/checkpoint.hpp"
 
 namespace gradsync::detail::c {
 extern "C" {
@@ -53,6 +54,25 @@ gradsync_status gradsync_assume_cleared(gradsync_reducer* reducer, void* stream)
 
 gradsync_status gradsync_synchronize(gradsync_reducer* reducer) {
   return on_reducer(reducer, [&](ReducerBase& on) { on.synchronize(); });
+}
+
+gradsync_status gradsync_save_state(gradsync_reducer* reducer, void* stream, const void** saved,
+                                    size_t* bytes) {
+  return on_reducer(reducer, [&](ReducerBase& on) {
+    required(saved, "saved");
+    required(bytes, "bytes");
+    reducer->saved = save_state(on, Stream(stream));
+    *saved = reducer->saved.data();
+    *bytes = reducer->saved.size();
+  });
+}
+
+gradsync_status gradsync_restore_state(gradsync_reducer* reducer, const void* saved, size_t bytes,
+                                       int replicated_only, void* stream) {
+  return on_reducer(reducer, [&](ReducerBase& on) {
+    restore_state(on, array_of(static_cast<const std::byte*>(saved), bytes, "saved"),
+                  replicated_only != 0 ? Restore::replicated : Restore::all, Stream(stream));
+  });
 }
 
 gradsync_status gradsync_broadcast_parameters(gradsync_reducer* reducer, int root, void* stream) {
