@@ -1,5 +1,7 @@
+#include <atomic>
 #include <cmath>
 #include <gradsync/gradsync.hpp>
+#include <map>
 
 #include "testing/verdicts.hpp"
 
@@ -20,6 +22,7 @@ enum class WireFlaw : std::uint8_t {
   greedy,
   secret_slices,
   not_shardable,
+  two_dimensions,
 };
 
 /// An fp32 all-reduce, with one thing wrong.
@@ -45,6 +48,13 @@ struct FlawedWire {
     if (flaw == WireFlaw::greedy) (void)exchange.scratch(1 << 20, DType::f32);
     exchange.gather(flat, flaw == WireFlaw::no_local_scale ? 1 : exchange.local_scale());
     for (float& value : flat.as<float>()) spoil(value);
+    for (const auto& [piece, position, owner] : shape.segments) {
+      const Shape& extents = shape.parameters[piece.id].shape;
+      if (flaw != WireFlaw::two_dimensions || extents.size() < 2) continue;
+      for (std::size_t i = extents[0] * extents[1]; i < piece.count; ++i) {
+        flat.as<float>()[position + i] = 0;
+      }
+    }
     const double scale =
         flaw == WireFlaw::own_divisor ? 1.0 / shape.ranks() : exchange.common_scale();
     if (!shape.sharded || flaw != WireFlaw::not_shardable) exchange.all_reduce({&flat, 1}, scale);
@@ -65,15 +75,84 @@ struct FlawedWire {
   }
 };
 
+enum class StateFlaw : std::uint8_t {
+  none,
+  unrepeatable,
+  kept_at_once,
+  ignores_gate,
+  reset_by_plan,
+  not_saved,
+  not_replicated,
+};
+
+/// An all-reduce that adds a trace of each parameter's past, and keeps that past wrongly in one
+/// way.
+struct Remembering {
+  StateFlaw flaw;
+  std::array<float, 16> kept{};
+  std::array<float, 16> pending{};
+  std::map<ParamId, std::size_t> bucket_of{};
+
+  static constexpr WireTraits traits() {
+    return {.name = "remembering", .host_only = true, .whole_tensors = true};
+  }
+  static std::size_t scratch_bytes(const BucketShape& shape) { return 4 * shape.count; }
+  [[nodiscard]] StateShape state_shape(const Parameter& /*parameter*/) const {
+    return {.count = 1, .replicated = flaw == StateFlaw::not_replicated};
+  }
+
+  void reduce(Exchange& exchange) {
+    static std::atomic<int> calls = 0;
+    const View flat = exchange.scratch(exchange.shape().count, DType::f32);
+    exchange.gather(flat, exchange.local_scale());
+    for (const auto& [piece, position, owner] : exchange.shape().segments) {
+      const ParamId id = piece.id;
+      const bool own = flaw == StateFlaw::kept_at_once || flaw == StateFlaw::ignores_gate ||
+                       flaw == StateFlaw::not_saved;
+      float past = own ? kept.at(id) : exchange.state(id).as<float>()[0];
+      if (flaw == StateFlaw::unrepeatable) past *= static_cast<float>(++calls % 1009) / 1009;
+      if (flaw == StateFlaw::reset_by_plan) {
+        const auto [known, added] = bucket_of.try_emplace(id, exchange.index());
+        if (known->second != exchange.index()) known->second = forgotten;
+        if (known->second == forgotten) past = 0;
+      }
+      float& first = flat.as<float>()[position];
+      pending.at(id) = (past / 2) + first;
+      exchange.next_state(id).as<float>()[0] = pending.at(id);
+      if (flaw == StateFlaw::kept_at_once) kept.at(id) = pending.at(id);
+      first += past / 1024;
+    }
+    exchange.all_reduce({&flat, 1}, exchange.common_scale());
+    exchange.scatter(flat);
+  }
+
+  void accept(Device& device, Stream stream, Gate gate) {
+    const Transfer keep{kept, pending};
+    device.transfer({&keep, 1}, stream, flaw == StateFlaw::ignores_gate ? Gate{} : gate);
+  }
+
+  static constexpr std::size_t forgotten = ~std::size_t{0};
+};
+
 struct SumsInIntegers {
   wire::Plain wire;
   static DType accumulation_type(DType /*dtype*/) { return DType::i32; }
 };
 
+/// Rank 1's report. It takes a third of the time that 1, 2 and 3 ranks do.
+testing::Report on_two_ranks(const testing::MakePrecision& make) {
+  testing::Report report;
+  run_threads(2, [&](backend::Threads end) {
+    testing::Report mine = testing::check_precision(make, [&] { return end.duplicate(); });
+    if (end.rank() == 1) report = std::move(mine);
+  });
+  return report;
+}
+
 template <class W>
 void check_wire_passes() {
   check_passes(testing::check_precision([] { return precision::Native<W>{}; }));
-  check_passes(testing::check_precision([] { return precision::MainGrad<W>{}; }));
+  check_passes(on_two_ranks([] { return precision::MainGrad<W>{}; }));
 }
 
 TEST_CASE("every built-in precision policy passes its suite") {
@@ -85,7 +164,7 @@ TEST_CASE("every built-in precision policy passes its suite") {
 
 TEST_CASE("the precision suite finds each flaw of a wire, under the rule that it breaks") {
   const auto report = [](WireFlaw flaw) {
-    return testing::check_precision([=] { return precision::Native{FlawedWire{flaw}}; });
+    return on_two_ranks([=] { return precision::Native{FlawedWire{flaw}}; });
   };
   check_passes(report(WireFlaw::none));
   check_breaks(report(WireFlaw::no_name), "traits", "no name");
@@ -100,10 +179,29 @@ TEST_CASE("the precision suite finds each flaw of a wire, under the rule that it
   check_breaks(report(WireFlaw::greedy), "the mean", "more scratch");
   check_breaks(report(WireFlaw::secret_slices), "without slices", "no reduce_scatter");
   check_breaks(report(WireFlaw::not_shardable), "its shard", "relative error");
+  check_breaks(report(WireFlaw::two_dimensions), "matrices", "relative error");
   check_breaks(testing::check_precision([] { return SumsInIntegers{}; }), "accumulation", "int32");
   check_breaks(
       testing::check_precision([] { return precision::Native<wire::Bf16>{}; }, {.tolerance = 1e-4}),
       "the mean", "the tolerance is 0.0001");
+}
+
+TEST_CASE("the precision suite finds each way to keep state wrongly, and blames no other rule") {
+  const auto check = [](StateFlaw flaw, const std::vector<std::string>& rules, const char* words) {
+    const testing::Report report =
+        on_two_ranks([=] { return precision::Native{Remembering{flaw}}; });
+    for (const std::string& rule : rules) check_breaks(report, rule, words);
+    const auto failed = [](const testing::Report::Rule& rule) { return !rule.failure.empty(); };
+    CHECK_MESSAGE(std::ranges::count_if(report.rules, failed) == rules.size(), report.text());
+  };
+  check(StateFlaw::none, {}, "");
+  check(StateFlaw::kept_at_once, {"dropped step", "with a NaN", "restored"}, "later steps differ");
+  check(StateFlaw::ignores_gate, {"with a NaN", "restored"}, "later steps differ");
+  check(StateFlaw::reset_by_plan, {"survives a new plan"}, "not by bucket");
+  check(StateFlaw::not_saved, {"restored"}, "next_state()");
+  check(StateFlaw::not_replicated, {"restored"}, "should be replicated");
+  check(StateFlaw::unrepeatable, {"equal runs", "dropped", "with a NaN", "new plan", "restored"},
+        "differ");
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <string>
@@ -40,6 +41,8 @@ class PrecisionExam {
     if (!examiner_.report().passed()) return examiner_.report();
     examiner_.rule("the result is the mean, for every dtype",
                    [&] { converge(trial({.every_dtype = true})); });
+    examiner_.rule("the result is the mean, for matrices of any shape",
+                   [&] { converge(trial({.matrices = true})); });
     examiner_.rule("every rank gets the same bits", [&] { same_bits(); });
     examiner_.rule("weights and sums are honoured", [&] {
       examiner_.setting("under Reduction::weighted_mean, which sets local_scale()");
@@ -59,6 +62,7 @@ class PrecisionExam {
       moved.change_plan();
       converge(std::move(moved));
     });
+    state_rules();
     if (traits_.error_feedback) {
       examiner_.rule("error feedback makes up for earlier steps", [&] { feedback(); });
     }
@@ -114,6 +118,76 @@ class PrecisionExam {
     examiner_.require(!steps.step(Input::one_nan), "it was lost, so a loss scaler would miss it");
     examiner_.require(steps.step(), "it stayed in the wire's own state");
     examiner_.require(steps.step(Input::nan_with_no_weight), "it came from a rank with no weight");
+  }
+
+  /// A run of two steps, `between`, which takes two step numbers, and two more. Returns the digest
+  /// of the last two. With `restored`, a new reducer takes over after the first two.
+  std::uint64_t bits_after(const std::function<void(WireTrial&)>& between, bool restored = false) {
+    const auto two_steps = [](WireTrial& steps) {
+      steps.restart_digest();
+      for (int step = 0; step < 2; ++step) (void)steps.step();
+    };
+    const auto go_on = [&](WireTrial& steps) {
+      between(steps);
+      two_steps(steps);
+      return steps.digest();
+    };
+    WireTrial first = trial({.last_frozen = true});
+    two_steps(first);
+    if (!restored) return go_on(first);
+    WireTrial second = trial({.last_frozen = true});
+    restore_state(second.reducer(), save_state(first.reducer()));
+    return go_on(second);
+  }
+
+  /// Each compares the bits of two runs that differ only in what must not matter.
+  void state_rules() {
+    const auto idle = [](WireTrial& steps) {
+      for (int step = 0; step < 2; ++step) steps.dropped_step(0);
+    };
+    std::uint64_t expected = 0;
+    bool comparable = false;
+    examiner_.rule("equal runs give equal bits", [&] {
+      BackendExam side(connect_(), accuracy_.deadline, examiner_);
+      expected = bits_after(idle);
+      const bool same = bits_after(idle) == expected;
+      comparable = same_on_all_ranks(side.backend(), side.watch(), same ? 1 : 0) && same;
+      examiner_.require(comparable, "they differ. Draw random numbers from step() or from state");
+    });
+    const auto rule = [&](const char* name, const char* advice, auto between, bool restored) {
+      examiner_.rule(name, [&] {
+        examiner_.require(comparable, "it cannot be checked, since equal runs differ");
+        if (!comparable) return;
+        examiner_.require(bits_after(between, restored) == expected, "later steps differ. ",
+                          advice);
+      });
+    };
+    const char* const use_state = "Keep state in state() and next_state(), not in the wire itself";
+    rule(
+        "a dropped step leaves no trace", use_state,
+        [](WireTrial& steps) {
+          for (int step = 0; step < 2; ++step) steps.dropped_step(-3);
+        },
+        false);
+    rule(
+        "a step with a NaN leaves no trace", use_state,
+        [](WireTrial& steps) {
+          for (int step = 0; step < 2; ++step) (void)steps.step(Input::one_nan);
+        },
+        false);
+    if (!traits_.fixed_buckets) {
+      // Every bucket moves, and then moves back.
+      rule(
+          "state survives a new plan", "Key it by parameter, not by bucket",
+          [](WireTrial& steps) {
+            for (const bool frozen : {false, true}) {
+              steps.reducer().set_frozen(steps.reducer().parameters().size() - 1, frozen);
+              steps.dropped_step(0);
+            }
+          },
+          false);
+    }
+    rule("a restored run equals an unbroken one", use_state, idle, true);
   }
 
   void feedback() {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "gradsync/bucketing/sharded.hpp"
+#include "gradsync/checkpoint.hpp"
 #include "gradsync/device/element.hpp"
-#include "gradsync/reducer.hpp"
 #include "gradsync/testing/detail/examiner.hpp"
 #include "gradsync/testing/detail/probe.hpp"
 
@@ -26,6 +26,8 @@ class WireTrial {
     Reduction reduction = Reduction::mean;
     bool sharded = false;
     bool every_dtype = false;
+    bool matrices = false;
+    bool last_frozen = false;
   };
 
   WireTrial(precision::Any precision, backend::Any backend, Setting setting, Seconds deadline)
@@ -35,7 +37,9 @@ class WireTrial {
                  {.reduction = setting.reduction, .wait = {deadline, 2 * deadline}},
                  buckets(setting), std::move(precision)),
         memory_(device_.allocate(longest * sizeof(double))),
-        totals_(reducer_.parameters().size()) {}
+        totals_(reducer_.parameters().size()) {
+    if (setting.last_frozen) frozen_ = totals_.size() - 1;
+  }
 
   /// Collective. Returns whether the result is finite.
   bool step(Input input = Input::usual) {
@@ -43,23 +47,21 @@ class WireTrial {
     const bool nan = odd_one && input >= Input::one_nan;
     reducer_.clear();
     reducer_.set_weight(nan && input != Input::one_nan ? 0 : weight(reducer_.rank()));
-    for (ParamId id = 0; id < totals_.size(); ++id) {
-      const Parameter& parameter = reducer_.parameters()[id];
-      if (id == frozen_) continue;
-      Numbers numbers(parameter.count());
-      for (std::size_t i = 0; input != Input::zeros && i < numbers.size(); ++i) {
-        numbers[i] = element(reducer_.rank(), id, i);
-      }
-      if (nan && id == 2) numbers[5] = std::numeric_limits<double>::quiet_NaN();
-      const View view(memory_.get(), numbers.size(), parameter.dtype, device_.memory());
-      put(device_, {}, view, numbers);
-      reducer_.add(id, view);
-    }
+    contribute(input == Input::zeros ? 0 : 1, nan);
     reducer_.finish();
     const Norm norm = reducer_.norm();
     last_norm_ = norm.value;
     if (input == Input::usual) note_result();
     return norm.finite;
+  }
+
+  /// Collective: a step with `factor` times the usual gradients, which one rank abandons when all
+  /// its buckets have left.
+  void dropped_step(double factor) {
+    reducer_.clear();
+    contribute(factor, false);
+    reducer_.launch(reducer_.plan().size());
+    reducer_.rank() == reducer_.size() - 1 ? reducer_.abandon() : reducer_.finish();
   }
 
   /// Collective: takes the first bucket's parameter out of the plan, so that every bucket moves.
@@ -71,8 +73,10 @@ class WireTrial {
     steps_ = 0;
   }
 
+  [[nodiscard]] ReducerBase& reducer() noexcept { return reducer_; }
   [[nodiscard]] int ranks() const noexcept { return reducer_.size(); }
   [[nodiscard]] double last_norm() const noexcept { return last_norm_; }
+  void restart_digest() noexcept { digest_ = {}; }
   /// Of every result's bits.
   [[nodiscard]] std::uint64_t digest() const noexcept { return digest_.value(); }
 
@@ -100,10 +104,15 @@ class WireTrial {
   // The lengths are off every alignment. The third tensor is split over two buckets.
   static std::vector<Parameter> model(Setting setting) {
     std::vector<Parameter> model{{"a", {9, 7}}, {"b", {1}}, {"c", {65, 20}}, {"d", {131}}};
+    if (setting.matrices) {
+      model = {{"tall", {40, 12}},         {"wide", {12, 40}}, {"split", {26, 50}},
+               {"square", {16, 16}},       {"row", {1, 33}},   {"column", {33, 1}},
+               {"filters", {12, 5, 3, 3}}, {"scalar", {}}};
+    }
     for (const DType dtype : {DType::f64, DType::f16, DType::bf16}) {
       if (setting.every_dtype) model.push_back({cat(name_of(dtype)), {11, 9}, dtype});
     }
-    model.push_back({"last", {50}});
+    model.push_back({.name = "last", .shape = {50}, .frozen = setting.last_frozen});
     return model;
   }
 
@@ -132,6 +141,21 @@ class WireTrial {
       total_weight += weight(rank);
     }
     return setting_.reduction == Reduction::sum ? sum : sum / total_weight;
+  }
+
+  void contribute(double factor, bool nan) {
+    for (ParamId id = 0; id < totals_.size(); ++id) {
+      const Parameter& parameter = reducer_.parameters()[id];
+      if (id == frozen_) continue;
+      Numbers numbers(parameter.count());
+      for (std::size_t i = 0; factor != 0 && i < numbers.size(); ++i) {
+        numbers[i] = factor * element(reducer_.rank(), id, i);
+      }
+      if (nan && id == 2) numbers[5] = std::numeric_limits<double>::quiet_NaN();
+      const View view(memory_.get(), numbers.size(), parameter.dtype, device_.memory());
+      put(device_, {}, view, numbers);
+      reducer_.add(id, view);
+    }
   }
 
   void note_result() {
