@@ -11,8 +11,10 @@
 
 #include "blackboard.hpp"
 #include "by_layer.hpp"
+#include "in_turns.hpp"
 #include "matrix.hpp"
 #include "only_experts_idle.hpp"
+#include "power_sgd.hpp"
 #include "top_k.hpp"
 
 namespace {
@@ -36,8 +38,12 @@ void check_policies() {
   show("MatrixView", testing::check_parameter_views(model.views));
   show("ByLayer", testing::check_bucketing(ByLayer{}));
   show("OnlyExpertsIdle", testing::check_unused(OnlyExpertsIdle{}));
+  const auto in_turns = [] { return gradsync::precision::Native{InTurns{.parts = 4}}; };
+  show("InTurns", testing::check_precision(in_turns, {.tolerance = 0.1, .steps = 32}));
   show("TopK", testing::check_precision([] { return gradsync::precision::Native{TopK(4)}; },
                                         {.tolerance = 0.1, .steps = 64}));
+  show("PowerSgd", testing::check_precision([] { return gradsync::precision::Native{PowerSgd(4)}; },
+                                            {.tolerance = 0.1, .steps = 64}));
 
   std::array<Blackboard::Board, 32> boards;
   gradsync::run_threads(ranks, [&](const gradsync::backend::Threads& me) {
@@ -91,6 +97,11 @@ int main() {
     Model first;
     gradsync::Reducer exact(first.views, Blackboard(board, threads.rank(), ranks));
     train("Plain over Blackboard", first, exact);
+
+    Model low_rank;
+    gradsync::Reducer factored(low_rank.views, threads.duplicate(), {}, ByLayer{},
+                               gradsync::precision::Native{PowerSgd(2)});
+    train("PowerSgd over Threads", low_rank, factored);
 
     Model second;
     gradsync::Reducer sparse(second.views, std::move(threads), {}, ByLayer{},

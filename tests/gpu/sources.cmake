@@ -8,4 +8,5 @@ set(gradsync_gpu_tests
   device/cuda/row_sums_test.cpp
   device/cuda/transfer_test.cpp
   device/cuda/wire_test.cpp
+  examples/stochastic_bf16_test.cpp
   step_graph_test.cpp)
