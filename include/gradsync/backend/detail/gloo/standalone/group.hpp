@@ -92,7 +92,7 @@ class StandaloneGroup final : public GlooGroup {
   template <class Options, class Run>
   GlooWork start(const std::shared_ptr<Call<Options>>& call, Worker& worker, Run run) {
     unfinished_ = call;
-    worker.start([this, call = call.get(), run] {
+    worker.start([call = call.get(), run] {
       try {
         run(call->options);
       } catch (const std::exception& error) {
