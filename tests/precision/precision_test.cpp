@@ -266,16 +266,32 @@ TEST_CASE("the int8 wire sends a value far below one code in the end, from a ran
   run_threads(16, [](Threads end) {
     auto reducer = over(wire::Int8{}, std::move(end), letters(1, 2));
     double total = 0;
-    for (int step = 0; step < 40; ++step) {
+    for (int step = 0; step < 80; ++step) {
       // Rank 0 owns the block and has no gradient. Half of the others have one in each step.
       if (reducer.rank() > 0 && reducer.rank() % 2 == step % 2) {
-        reducer.add(0, std::vector<float>{16, 0.016F});
+        reducer.add(0, std::vector<float>{16, 0.002F * static_cast<float>(reducer.rank())});
       }
       reducer.finish();
       total += reducer.gradient(0).as<float>()[1];
       reducer.clear();
     }
-    CHECK(total == doctest::Approx(15 * 20 * 0.001).epsilon(0.25).scale(0));
+    CHECK(total == doctest::Approx(120 * 0.002 / 16 * 40).epsilon(0.15).scale(0));
+  });
+}
+
+TEST_CASE(
+    "the int8 wire feeds back the rounding of a sum that is far larger than its owner's part") {
+  run_threads(16, [](Threads end) {
+    auto reducer = over(wire::Int8{}, std::move(end), letters(1, 2));
+    double total = 0;
+    for (int step = 0; step < 32; ++step) {
+      // Three codes on the way out, and 3/16 of one on the way back.
+      reducer.add(0, std::vector<float>{127, reducer.rank() == 1 ? 3.0F : 0.0F});
+      reducer.finish();
+      total += reducer.gradient(0).as<float>()[1];
+      reducer.clear();
+    }
+    CHECK(total == doctest::Approx(32 * 3.0 / 16));
   });
 }
 

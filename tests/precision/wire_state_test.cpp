@@ -66,6 +66,18 @@ TEST_CASE("a wire's state counts only used parameters of steps that are accepted
   }
 }
 
+TEST_CASE("a wire that runs on a parameter which no rank used does not change its state") {
+  auto reducer = reducer_with(CountingOnHost{}, Threads(), letters(2), bucketing::BySize{});
+  give(reducer, 0, 1);
+  reducer.finish();
+  reducer.clear();
+  reducer.expect(1, 1);  // so that it is not late
+  give_all(reducer, 1);
+  reducer.finish();
+  CHECK(value_of(reducer, 0) == 2);
+  CHECK(value_of(reducer, 1) == 1);
+}
+
 TEST_CASE("a wire's state survives new plans and freezing, and begins when a parameter thaws") {
   run_threads(2, [](Threads end) {
     std::vector<Parameter> model = letters(3);
