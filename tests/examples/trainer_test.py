@@ -202,6 +202,12 @@ class Gloo(Case):
         self.assertEqual(process.returncode, 1)
         self.assertIn(b"but WORLD_SIZE is not", process.stderr)
 
+    @unittest.skipUnless(shutil.which("torchrun"), "needs torchrun")
+    def test_under_torchrun(self):
+        meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+        launcher = ("torchrun", *meeting, "--nproc-per-node=2", "--no-python")
+        self.assert_learns_like_one_rank(self.train(launcher=launcher), 2)
+
     @unittest.skipUnless(shutil.which("ompi_info"), "needs Open MPI")
     def test_under_mpirun(self):
         trace = self.folder / "trace.json"

@@ -63,7 +63,7 @@ class Gloo : public detail::GlooCollectives {
                             interface = store ? interface : "lo"](const std::string& prefix) {
       return std::make_shared<detail::StandaloneConnector>(store, prefix, interface);
     };
-    return {.name = "Gloo", .store = store, .connector = connector, .compares_sizes = true};
+    return {.name = "Gloo", .store = store, .connector = connector, .reads_sign_ins = true};
   }
 };
 

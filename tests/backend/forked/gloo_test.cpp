@@ -34,8 +34,8 @@ TEST_SUITE("gloo") {
   TEST_CASE_FIXTURE(GlooRanks, "Gloo passes the backend suite") { check_conformance(alone); }
 
   TEST_CASE_FIXTURE(GlooRanks, "random schedules on Gloo match a float64 reference") {
-    check_property(alone, 3, 13);
-    check_property(two_hosts, 5, 23);
+    check_property(alone, 3, 19);
+    check_property(two_hosts, 5, 31);
     check_property(alone, 1, 37);
     CHECK(files() == 1);  // the counter
   }
@@ -52,14 +52,27 @@ TEST_SUITE("gloo") {
     survive<PeerError>(two_hosts, "rank 2 left", Seconds(3), [](auto&) { (void)raise(SIGKILL); });
   }
 
+  TEST_CASE_FIXTURE(GlooRanks, "a rank that dies while all wait for a late one is named") {
+    const SharedNumber told;
+    thrown<PeerError>("rank 1 was ended by signal 14", [&] {
+      run_processes(2, [&](const Processes& rank) {
+        if (rank.rank() == 1) alarm(2);
+        const auto error = thrown<PeerError>("its process has ended", [&] {
+          small_reducer(Gloo(rank.rank(), 3, folder.path, {"lo"}), Seconds(5));
+        });
+        *told += error.ranks() == std::vector{1} ? 1 : 0;
+      });
+    });
+    CHECK(*told == 1U);
+  }
+
   TEST_CASE_FIXTURE(GlooRanks, "ranks that disagree about their number are told so") {
     for (const int larger : {0, 1}) {
-      thrown<MismatchError>(
-          larger == 1 ? "one of 3 ranks, but rank 0 is one of 2" : "is one of 3", [&] {
-            run_processes(2, [&](const Processes& rank) {
-              small_reducer(Gloo(rank.rank(), rank.rank() == larger ? 3 : 2, folder.path, {"lo"}));
-            });
-          });
+      thrown<MismatchError>("is one of 3", [&] {
+        run_processes(2, [&](const Processes& rank) {
+          small_reducer(Gloo(rank.rank(), rank.rank() == larger ? 3 : 2, folder.path, {"lo"}));
+        });
+      });
     }
   }
 

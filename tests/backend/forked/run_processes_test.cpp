@@ -177,6 +177,7 @@ TEST_SUITE("processes") {
     });
     started.await(2);
     program.send(SIGHUP);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));  // so that it would be the first
     program.send(SIGTERM);
     CHECK(program.end() == 0);
   }

@@ -159,14 +159,18 @@ class GlooGroups {
   [[nodiscard]] int size() const noexcept { return static_cast<int>(everyone_.size()); }
 
   void meet(Watch& watch) {
-    const auto compare = [&] {
-      if (library_.compares_sizes) rendezvous_->compare_size(size());
+    if (library_.reads_sign_ins) sign_ins_.emplace(rank_, size());
+    const auto read = [&] {
+      if (sign_ins_) rendezvous_->read_sign_ins(*sign_ins_, [&] { poll(watch); });
     };
-    rendezvous_->claim(size(), [&] {
-      compare();
+    auto read_at = Clock::now();
+    rendezvous_->claim(size(), sign_ins_ ? sign_ins_->own() : "here", [&] {
       poll(watch);
+      if (Clock::now() - read_at < Seconds(0.1)) return;
+      read();
+      read_at = Clock::now();
     });
-    compare();
+    read();
     prefix_ = rendezvous_->prefix();
   }
 
@@ -248,6 +252,7 @@ class GlooGroups {
   void poll(Watch& watch) {
     watch.check();
     check_notices();
+    if (sign_ins_ && !notices_) sign_ins_->check_processes();
   }
 
   void await_notice(Seconds limit) {
@@ -279,6 +284,7 @@ class GlooGroups {
   int rank_;
   std::vector<int> everyone_;
   std::optional<Rendezvous> rendezvous_;  ///< Until `open` has succeeded.
+  std::optional<SignIns> sign_ins_;
   std::string prefix_;
   std::shared_ptr<Gloo> gloo_ = std::make_shared<Gloo>();
   std::unique_ptr<GlooNotices> notices_;

@@ -118,8 +118,9 @@ struct GlooLibrary {
   std::shared_ptr<KeyStore> store;
   /// Its keys begin with `prefix`.
   std::function<std::shared_ptr<GlooConnector>(const std::string& prefix)> connector;
-  /// Whether the user gives each rank the number of ranks, so that they may disagree about it.
-  bool compares_sizes = false;
+  /// Whether each rank reads what every other has signed in with. The ranks of a PyTorch process
+  /// group need not: they agree on their number, and its connections tell of a death.
+  bool reads_sign_ins = false;
 };
 
 }  // namespace gradsync::detail

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <future>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,6 +16,7 @@
 #include "gradsync/backend/detail/departure.hpp"
 #include "gradsync/backend/detail/gloo/library.hpp"
 #include "gradsync/backend/detail/gloo/shortage.hpp"
+#include "gradsync/backend/detail/gloo/sign_ins.hpp"
 #include "gradsync/backend/detail/gloo/store_thread.hpp"
 
 namespace gradsync::detail {
@@ -40,10 +40,10 @@ class Rendezvous {
   /// rank increments a shared counter once, and then signs in under the counter's latest value
   /// until all have signed in under one. That is the value which the last rank to arrive has left.
   template <class Poll>
-  void claim(int size, Poll poll) {
+  void claim(int size, const std::string& sign_in, Poll poll) {
     std::int64_t number = 0;
     for (auto interval = Seconds(0.001);; interval = std::min(2 * interval, pause)) {
-      auto answer = calls_.ask([store = store_, rank = rank_, size, known = number] {
+      auto answer = calls_.ask([store = store_, rank = rank_, size, sign_in, known = number] {
         const auto point = [](std::int64_t n, int r) { return cat(prefix_of(n), "/came/", r); };
         const auto all_came = [&](std::int64_t n) {
           std::vector<std::string> keys;
@@ -55,7 +55,7 @@ class Rendezvous {
         const std::int64_t latest = store->count("gradsync/claims", known == 0);
         if (known != 0 && all_came(known)) return std::pair(known, true);
         if (latest != known) {
-          store->set(point(latest, rank), cat(size));
+          store->set(point(latest, rank), sign_in);
           if (known != 0) delete_if_possible(*store, point(known, rank));
         }
         return std::pair(latest, false);
@@ -70,16 +70,21 @@ class Rendezvous {
     }
   }
 
-  /// Throws `MismatchError` if rank 0 has signed in as one of another number of ranks.
-  void compare_size(int size) {
-    if (prefix_.empty() || rank_ == 0) return;
-    auto answer = calls_.ask([store = store_, name = key("came", 0)] { return store->find(name); });
-    const auto theirs = ready(answer, Seconds(1)) ? answer.get() : std::nullopt;
-    if (!theirs || *theirs == cat(size)) return;
-    throw MismatchError(
-        cat("rank ", rank_, " is one of ", size, " ranks, but rank 0 is one of ", *theirs,
-            ". Give all ranks one size, and each running job a rendezvous folder of its own"),
-        {.ranks = {0, rank_}});
+  /// Passes on the sign-ins that have come since the last call. It calls `poll` while it waits.
+  template <class Poll>
+  void read_sign_ins(SignIns& sign_ins, Poll poll) {
+    if (prefix_.empty() || sign_ins.unread().empty()) return;
+    auto answer =
+        calls_.ask([store = store_, stem = prefix_ + "/came/", ranks = sign_ins.unread()] {
+          std::vector<std::pair<int, std::string>> found;
+          for (const int rank : ranks) {
+            if (auto text = store->find(cat(stem, rank)))
+              found.emplace_back(rank, std::move(*text));
+          }
+          return found;
+        });
+    while (!ready(answer, pause)) poll();
+    for (const auto& [rank, text] : answer.get()) sign_ins.read(rank, text);
   }
 
   /// Tells the peers that `at_fault` is gone.

@@ -3,6 +3,7 @@
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -27,9 +28,7 @@ class StandaloneConnector final : public GlooConnector, gloo::rendezvous::Store 
 
   std::unique_ptr<GlooGroup> connect(int rank, int size,
                                      std::chrono::milliseconds timeout) override {
-    gloo::transport::tcp::attr where;
-    where.iface = interface_;
-    auto device = gloo::transport::tcp::CreateDevice(where);
+    auto device = make_device();
     auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
     context->setTimeout(timeout);
     context->connectFullMesh(*this, device);
@@ -43,6 +42,24 @@ class StandaloneConnector final : public GlooConnector, gloo::rendezvous::Store 
   }
 
  private:
+  /// The device's thread inherits the policy SCHED_BATCH, under which it does not preempt others
+  /// when it wakes. It spins for a lock that senders hold, so on a busy core it would otherwise
+  /// push the holder aside and spin for its whole time slice.
+  [[nodiscard]] std::shared_ptr<gloo::transport::Device> make_device() const {
+    struct BatchPolicy {
+      ~BatchPolicy() {
+        if (changed) sched_setscheduler(0, SCHED_OTHER, &none);
+      }
+      sched_param none{};
+      bool changed =
+          sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &none) == 0;
+    };
+    const BatchPolicy policy;
+    gloo::transport::tcp::attr where;
+    where.iface = interface_;
+    return gloo::transport::tcp::CreateDevice(where);
+  }
+
   void set(const std::string& key, const std::vector<char>& data) override {
     if (store_) store_->set(own_keys_.emplace_back(full(key)), {data.begin(), data.end()});
   }
