@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "gradsync/backend/processes.hpp"
 #include "text.hpp"
 #include "trainer.hpp"
 

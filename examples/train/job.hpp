@@ -4,9 +4,12 @@
 #include <string_view>
 
 #include "gradsync/backend/any.hpp"
-#include "gradsync/backend/processes.hpp"
 #include "gradsync/backend/threads.hpp"
 #include "settings.hpp"
+
+namespace gradsync::backend {
+class Processes;
+}  // namespace gradsync::backend
 
 namespace train {
 

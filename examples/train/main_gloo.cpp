@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "gradsync/backend/gloo.hpp"
+#include "gradsync/backend/processes.hpp"
 #include "job.hpp"
 
 namespace {

@@ -1,3 +1,4 @@
+#include "gradsync/backend/processes.hpp"
 #include "job.hpp"
 
 int main(int argc, char** argv) {
