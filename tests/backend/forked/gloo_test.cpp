@@ -1,3 +1,4 @@
+#include <sched.h>
 #include <sys/resource.h>
 
 #include <fstream>
@@ -97,6 +98,25 @@ TEST_SUITE("gloo") {
       // A thread is listed for a moment after it has been joined.
       for (int look = 0; look < 200 && entries("/proc/self/task") > 1; ++look) usleep(10'000);
       expect(entries("/proc/self/task") == 1);
+    }));
+  }
+
+  TEST_CASE_FIXTURE(GlooRanks,
+                    "with no interface, Gloo listens on the address of the host's name") {
+    // Namespaces need root. In a new network no name server can be asked.
+    const auto rename_host = [](const std::string& name, int more_namespaces) {
+      unsetenv("GLOO_SOCKET_IFNAME");
+      return unshare(CLONE_NEWUTS | more_namespaces) == 0 &&
+             sethostname(name.data(), name.size()) == 0;
+    };
+    CHECK_NOTHROW(run_processes(2, [&](const Processes& rank) {
+      if (!rename_host("localhost", 0)) return;
+      AnyReducer reducer = small_reducer(Gloo(rank.rank(), 2, folder.path));
+      step(reducer);
+      expect(rename_host("host.invalid", CLONE_NEWNET));
+      // A rank that hears of its peer's failure first has it in the same words.
+      thrown<Error>("'host.invalid', has no address to listen on",
+                    [&] { small_reducer(Gloo(rank.rank(), 2, folder.path)); });
     }));
   }
 

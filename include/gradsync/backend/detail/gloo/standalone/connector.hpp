@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "gradsync/backend/detail/gloo/standalone/group.hpp"
+#include "gradsync/backend/detail/gloo/standalone/interface.hpp"
 
 namespace gradsync::detail {
 
@@ -55,9 +56,7 @@ class StandaloneConnector final : public GlooConnector, gloo::rendezvous::Store 
           sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &none) == 0;
     };
     const BatchPolicy policy;
-    gloo::transport::tcp::attr where;
-    where.iface = interface_;
-    return gloo::transport::tcp::CreateDevice(where);
+    return gloo::transport::tcp::CreateDevice(device_attributes(interface_));
   }
 
   void set(const std::string& key, const std::vector<char>& data) override {

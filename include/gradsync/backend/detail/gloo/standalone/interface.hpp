@@ -4,14 +4,16 @@
 
 #include <gloo/transport/tcp/device.h>
 #include <net/if.h>
-#include <netinet/in.h>
+#include <netdb.h>
 
+#include <array>
 #include <cerrno>
-#include <cstring>
 #include <exception>
+#include <memory>
 #include <string>
 
 #include "gradsync/backend/detail/launcher/launched_job.hpp"
+#include "gradsync/backend/detail/shm/host_map.hpp"
 
 namespace gradsync::detail {
 
@@ -25,20 +27,45 @@ inline std::string choose_interface(const std::string& given) {
                        " is no network interface of this host. `ip link` lists them."));
 }
 
-/// Whether other hosts could connect to the address of this host's name.
-inline bool host_name_is_reachable() {
-  sockaddr_storage address{};
-  try {
-    address = gloo::transport::tcp::CreateDeviceAttr({}).ai_addr;
-  } catch (const std::exception&) {
-    return false;
+inline bool is_loopback(const std::string& address) {
+  return address.starts_with("127.") || address == "::1";
+}
+
+/// An address of the host's name that Gloo can listen on, in digits, or nothing. It is a loopback
+/// address only if there is no other. Gloo can crash on a name that does not resolve.
+inline std::string host_address() {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* first = nullptr;
+  if (getaddrinfo(host_name().c_str(), nullptr, &hints, &first) != 0) return {};
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
+  std::string best;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    std::array<char, NI_MAXHOST> digits{};
+    if (getnameinfo(entry->ai_addr, entry->ai_addrlen, digits.data(), digits.size(), nullptr, 0,
+                    NI_NUMERICHOST) != 0) {
+      continue;
+    }
+    try {
+      (void)gloo::transport::tcp::CreateDeviceAttr(digits.data());
+    } catch (const std::exception&) {
+      continue;  // it is not this host's
+    }
+    if (!is_loopback(digits.data())) return digits.data();
+    if (best.empty()) best = digits.data();
   }
-  sockaddr_in v4{};
-  sockaddr_in6 v6{};
-  std::memcpy(&v4, &address, sizeof(v4));
-  std::memcpy(&v6, &address, sizeof(v6));
-  if (address.ss_family == AF_INET) return ntohl(v4.sin_addr.s_addr) >> 24U != IN_LOOPBACKNET;
-  return IN6_IS_ADDR_LOOPBACK(&v6.sin6_addr) == 0;
+  return best;
+}
+
+/// Where a Gloo device listens.
+inline gloo::transport::tcp::attr device_attributes(const std::string& interface) {
+  gloo::transport::tcp::attr where;
+  where.iface = interface;
+  if (interface.empty()) where.hostname = host_address();
+  if (!interface.empty() || !where.hostname.empty()) return where;
+  throw BackendError(cat("this host's name, ", quote(host_name()),
+                         ", has no address to listen on. Set GLOO_SOCKET_IFNAME or "
+                         "GlooOptions::interface to a network interface"));
 }
 
 /// A job on one host listens only on loopback, unless it is told otherwise.
@@ -46,7 +73,9 @@ inline std::string interface_for(const LaunchedJob& job) {
   std::string name = choose_interface("");
   if (!name.empty()) return name;
   if (job.size == 1 || job.hosts == LaunchedJob::Hosts::one) return "lo";
-  if (job.hosts == LaunchedJob::Hosts::unknown || host_name_is_reachable()) return "";
+  if (job.hosts == LaunchedJob::Hosts::unknown) return "";
+  if (const std::string address = host_address(); !address.empty() && !is_loopback(address))
+    return "";
   throw UsageError(cat("the job is on several hosts (", job.hosts_source,
                        "), but this host's name has no address that the others can reach. Set "
                        "GLOO_SOCKET_IFNAME to the network interface that joins them."));
