@@ -48,7 +48,7 @@ def test_compiled_autograd_is_refused(r):
     for way_in in (model, model.module):
         value = loss(way_in(r.batch(0)))
         with (
-            pytest.raises(gradsync.UsageError, match="does not support Compiled autograd"),
+            pytest.raises(gradsync.UsageError, match="Compiled autograd is not compatible with"),
             torch._dynamo.compiled_autograd._enable(lambda graph: graph),
         ):
             value.backward()

@@ -150,7 +150,7 @@ def test_a_missing_backward_on_one_rank_is_an_error_and_not_a_drift(r):
                 if accumulates or not slips:
                     value.backward()
                 optimizer.step()
-        assert step == slip_at + r.rank + accumulates  # a local update might yet be undone
+        assert step == slip_at + (r.rank + 1 if accumulates else 0)  # a local update may be undone
 
 
 @on_ranks(2)

@@ -25,7 +25,10 @@ class Blueprint:
     """A wrapper's options. A deep copy keeps its process group, and a pickle takes the default."""
 
     def __init__(
-        self, settings: dict[str, Any] | None = None, on_default: bool = True, version: int = _VERSION
+        self,
+        settings: dict[str, Any] | None = None,
+        on_default: bool = True,
+        version: int = _VERSION,
     ) -> None:
         self._settings = settings or {}
         self._on_default = on_default
@@ -37,7 +40,9 @@ class Blueprint:
         if engine.closed:
             return None
         options, group = engine.options, engine.options.process_group
-        settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        settings = {
+            field.name: getattr(options, field.name) for field in dataclasses.fields(options)
+        }
         del settings["process_group"]
         blueprint = Blueprint(settings, on_default=group is None or group is dist.group.WORLD)
         blueprint._group = None if blueprint._on_default else group

@@ -296,7 +296,11 @@ class DistributedDataParallel(DdpSurface):
         return {**vars(self), **dropped, "_blueprint": blueprint}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        added_since_first_release = {"_experts": Experts(), "_blueprint": Blueprint(), "_logged": {}}
+        added_since_first_release = {
+            "_experts": Experts(),
+            "_blueprint": Blueprint(),
+            "_logged": {},
+        }
         nn.Module.__setstate__(self, added_since_first_release | state)
         _process.register_copy(self)
 

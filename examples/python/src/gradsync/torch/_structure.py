@@ -43,7 +43,7 @@ class Structure:
 
     def __init__(self, module: nn.Module, known: Collection[torch.Tensor]) -> None:
         self._module = module
-        self._wrapped = list(known)  # so that their ids stay theirs
+        self._wrapped = {id(p): p for p in known}  # so that their ids stay theirs
         self._known = frozenset(map(id, known))
         self._strangers: dict[int, tuple[str, nn.Parameter, tuple[int, int] | None]] = {}
         self._scan(in_pass=False)
@@ -79,9 +79,7 @@ class Structure:
     def check(self) -> None:
         """After a backward pass. A gradient that a parameter came with does not count."""
         self.refresh(in_pass=True)
-        strangers = self._strangers.values()
-        names = [n for n, p, before in strangers if _state_of(p.grad) not in (None, before)]
-        if names := [name for name in names if not self._is_another_wrappers(name)]:
+        if names := [entry[0] for entry in self._strangers.values() if self._is_stray(*entry[1:])]:
             raise UsageError(
                 f"{names[0]!r} has a gradient that nothing synchronises: it was added or replaced "
                 "after the module was wrapped, or was frozen and shared with another process "
@@ -89,8 +87,8 @@ class Structure:
                 parameters=names,
             )
 
-    def _is_another_wrappers(self, name: str) -> bool:
-        """Whether it came later, and has a wrapper of its own."""
-        key = next(key for key, stranger in self._strangers.items() if stranger[0] == name)
-        is_new = all(id(p) != key for p in self._wrapped)
-        return is_new and any(key in engine.ids for engine in _process.engines())
+    def _is_stray(self, parameter: nn.Parameter, before: tuple[int, int] | None) -> bool:
+        if id(parameter) in self._wrapped:  # left to a wrapper on another group, as it was frozen
+            return parameter.requires_grad
+        has_wrapper = any(id(parameter) in engine.ids for engine in _process.engines())
+        return not has_wrapper and _state_of(parameter.grad) not in (None, before)
