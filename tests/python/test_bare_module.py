@@ -188,3 +188,25 @@ def test_a_zero_bubble_schedule_has_the_mean_before_clipping(r):
         for k, part in parts.items():
             for p, q in zip(part.parameters(), twin[k].parameters(), strict=True):
                 assert_close(p.grad, q.grad, 1e-4)
+
+
+@pytest.mark.parametrize("source", ["autograd.grad", "bare module"])
+@on_ranks(2)
+def test_local_gradients_that_a_closure_computes_are_synchronised(r, source):
+    model, twin = r.pair(mlp().eval())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    def closure():
+        optimizer.zero_grad()
+        if source == "bare module":
+            loss(model.module(r.batch(step))).backward()
+            return
+        gradients = torch.autograd.grad(loss(model(r.batch(step))), list(model.parameters()))
+        for p, gradient in zip(model.parameters(), gradients, strict=True):
+            p.grad = gradient
+
+    for step in range(3):
+        optimizer.step(closure) if step else optimizer.step(closure=closure)
+        twin.zero_grad()
+        loss(twin(r.batch(step))).backward()
+        r.assert_reduced(model, twin)

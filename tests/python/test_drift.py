@@ -49,7 +49,7 @@ def test_a_drift_is_named_in_the_next_step(r):
 def test_any_element_of_a_large_model_is_found_within_a_hundred_steps(r):
     net = Net(lambda m, x: m.a(x), a=linear(), table=nn.Embedding(1 << 19, D, sparse=True))
     model = r.wrap(net)
-    net.table.weight.data[-1, -1] *= 1 + r.rank * 2**-22
+    net.table.weight.data[-1, -1] += r.rank * 1e-3
     error = train(r, model, 100)
     assert error.parameters == ["table.weight"]
     assert error.step > 90
@@ -144,3 +144,66 @@ def test_under_join_only_a_joined_rank_is_exempt(r):
         if error := train(r, model, [0, 4, 4][r.rank], lr=0.1 * r.rank):
             raise error
     assert caught.value.ranks == [2]
+
+
+@pytest.mark.parametrize("on_copies", [False, True])
+@on_ranks(2)
+def test_a_drift_is_named_in_a_loop_that_accumulates(r, on_copies):
+    """The optimizer may hold master weights, so that gradsync never sees it."""
+    model = r.wrap(mlp())
+    masters = [p.detach().clone() if on_copies else p for p in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1 + 0.01 * r.rank)
+    with pytest.raises(gradsync.DriftError):
+        for step in range(3):
+            model.zero_grad()
+            with model.no_sync():
+                loss(model(r.batch(2 * step))).backward()
+            loss(model(r.batch(2 * step + 1))).backward()
+            for master, p in zip(masters, model.parameters(), strict=True):
+                master.grad = p.grad
+            optimizer.step()
+            for master, p in zip(masters, model.parameters(), strict=True):
+                p.data.copy_(master)
+
+
+@pytest.mark.parametrize("leaves_a_trace", [True, False])
+@on_ranks(2)
+def test_local_sgd_by_hand_keeps_running(r, leaves_a_trace):
+    model = r.wrap(mlp())
+    for step in range(160):
+        with model.no_sync() if step % 2 else contextlib.nullcontext():
+            loss(model(r.batch(step))).backward()
+        for p in model.parameters():
+            p.data -= 0.1 * p.grad
+            p.grad.data.zero_()
+        if leaves_a_trace:
+            model.zero_grad()
+    assert not torch.equal(*r.gather(model.module[0].weight))
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_the_rounding_that_an_undone_edit_leaves_is_no_drift(r):
+    """Sharpness-aware minimisation, with a perturbation for each rank. Then a real drift."""
+    wide = nn.Parameter(torch.zeros(40_000))
+    model = r.wrap(Net(lambda m, x: m.a(x) + m.wide[0], a=linear(), wide=wide))
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=0.01)
+
+    def sharpness_aware_step(step):
+        moves = [0.05 * r.batch(step, *p.shape) for p in parameters]
+        for p, move in zip(parameters, moves, strict=True):
+            p.data += move
+        optimizer.zero_grad()
+        loss(model(r.batch(step))).backward()
+        for p, move in zip(parameters, moves, strict=True):
+            p.data -= move
+        optimizer.step()
+
+    for step in range(30):
+        sharpness_aware_step(step)
+    assert not torch.equal(*r.gather(model.module.a.weight))
+    wide.data[-1] += 1e-3 * r.rank
+    with pytest.raises(gradsync.DriftError, match="'wide'"):
+        for step in range(60):
+            sharpness_aware_step(step)

@@ -127,6 +127,7 @@ void bind(py::module_& module) {
       .def("prepare", method(&AutogradReducer::prepare))
       .def("before_forward", method(&AutogradReducer::before_forward))
       .def("join_pass", method(&AutogradReducer::join_pass))
+      .def("passes", method(&AutogradReducer::passes))
       .def("has_live_forward", method(&AutogradReducer::has_live_forward))
       .def("serve_broadcast", method(&AutogradReducer::serve_broadcast))
       .def("check_replicas", method(&AutogradReducer::check_replicas))

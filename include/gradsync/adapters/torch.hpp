@@ -29,9 +29,9 @@ struct TorchOptions {
 };
 
 /// Synchronises a module's gradients through autograd hooks: when `backward` returns, each `.grad`
-/// is reduced, or is undefined if no rank has used the parameter. It is a view that the next step
-/// overwrites. Buffers follow their rules at the same point, except one that a live graph or
-/// anything else has come to hold, which catches up in a later step.
+/// is reduced, or is undefined if no rank has used the parameter. Buffers follow their rules at the
+/// same point, except one that a live graph or anything else has come to hold, which catches up in
+/// a later step.
 ///
 /// Each rank must run the same number of backward passes, accumulating ones aside. A pass that
 /// throws after it has reached a parameter abandons its step. Errors leave `backward` as gradsync's

@@ -13,6 +13,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from gradsync.torch._closure import WatchedClosure
+
 if TYPE_CHECKING:
     from gradsync.torch._engine import Engine
 
@@ -48,13 +50,21 @@ def _trained_by(optimizer: torch.optim.Optimizer) -> list["Engine"]:
     return [engine for engine in engines() if engine.is_trained_by(optimizer)]
 
 
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
     has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
     for ref in _copies:
         if (wrapper := ref()) is not None and wrapper._engine is None:
             wrapper._connect_if_trained_by(optimizer)
-    for engine in _trained_by(optimizer):
+    trained = _trained_by(optimizer)
+    for engine in trained:
         engine.before_optimizer_step(optimizer, has_closure)
+    if not trained or not callable(closure):
+        return None
+    watched = WatchedClosure(closure, optimizer, trained)
+    if len(args) > 1:
+        return (args[0], watched, *args[2:]), kwargs
+    return args, {**kwargs, "closure": watched}
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:

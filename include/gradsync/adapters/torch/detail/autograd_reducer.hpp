@@ -13,14 +13,13 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/adapters/torch/detail/backward_pass.hpp"
-#include "gradsync/adapters/torch/detail/step_finisher.hpp"
+#include "gradsync/adapters/torch/detail/pass_control.hpp"
 
 namespace gradsync::detail::autograd {
 
 /// A reducer that autograd drives: each outermost backward pass accumulates, or is one step. It
-/// takes the calls of the user and of autograd under one lock, and passes them to `BackwardPass`
-/// and `StepFinisher`. The public calls are for between passes, except where they say otherwise.
+/// takes the calls of the user and of autograd under one lock, and passes them to its parts.
+/// The public calls are for between passes, except where they say otherwise.
 class AutogradReducer final : public Listener {
   struct Key {};
 
@@ -60,7 +59,7 @@ class AutogradReducer final : public Listener {
   [[nodiscard]] int last_rank_with_data() { return access_.last_rank_with_data(); }
 
   /// While off, passes only accumulate. It may be called at any time.
-  void set_reducing(bool on) noexcept { reducing_ = on; }
+  void set_reducing(bool on) noexcept { control_.set_reducing(on); }
 
   /// Of several reducers on the same parameters, only one is `active`. If that one is on other
   /// ranks, a pass through this one's outputs is refused. It may be called at any time.
@@ -94,32 +93,38 @@ class AutogradReducer final : public Listener {
     std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return;
     finish_what_threw();
-    if (trains && !in_pass()) broadcast_buffers(From::forward, forwards_.any());
+    if (trains && !in_pass()) control_.broadcast_buffers(From::forward, control_.forwards().any());
   }
 
   /// From the wait of another reducer: takes this rank's part in the buffers' broadcast.
   void serve_broadcast() {
     const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (lock) broadcast_buffers(From::elsewhere, true);
+    if (lock) control_.broadcast_buffers(From::elsewhere, true);
   }
   [[nodiscard]] const ForwardBroadcast& forward_broadcast() const noexcept { return broadcast_; }
-  [[nodiscard]] bool has_live_forward() { return forwards_.any(); }
+  [[nodiscard]] bool has_live_forward() { return control_.forwards().any(); }
+
+  /// Steps, and passes that were none.
+  [[nodiscard]] std::uint64_t passes() {
+    const std::scoped_lock lock(mutex_);
+    return progress_.passes();
+  }
 
   /// Tells the next pass whether to reduce, and makes any pass through `outputs` count. It takes no
   /// lock that a step holds. In backward it concerns only the nested passes through `outputs`.
   void note_forward(bool reduces, std::span<const at::Tensor> outputs) {
     if (!in_backward()) {
-      choice_.note_forward(reduces);
+      control_.choice().note_forward(reduces);
       progress_.note_forward();
     }
-    const auto forward = forwards_.add(reduces, in_backward());
+    const auto forward = control_.forwards().add(reduces, in_backward());
     for (const at::Tensor& output : outputs) listen_to_output(output, forward);
   }
 
   /// In backward, for a reducer that was made after the pass began.
   void join_pass() {
     const std::scoped_lock lock(mutex_);
-    choice_.note_forward(true);
+    control_.choice().note_forward(true);
     (void)enlist();
   }
 
@@ -138,14 +143,14 @@ class AutogradReducer final : public Listener {
     table_.require_no_stray_gradient();
     const bool any = gradients != Gradients::none && table_.any_gradient();
     const bool unsynced = any && (gradients == Gradients::unknown || progress_.had_local_pass()) &&
-                          reducing_ && !progress_.accumulated() && reducer_.size() > 1 &&
+                          control_.reducing() && !progress_.accumulated() && reducer_.size() > 1 &&
                           !capture_.used() && !capture_.is_wanted();
     if (unsynced && !leaves_local &&
         unsynced_.claim_step(progress_.had_forward() || progress_.had_local_pass())) {
       (void)step_without_pass(Stage::finish);
     }
     progress_.note_optimizer_step(any);
-    forwards_.clear();
+    control_.forwards().clear();
     return unsynced && leaves_local;
   }
 
@@ -164,19 +169,7 @@ class AutogradReducer final : public Listener {
     const auto lock = enter("a step without a backward pass");
     const c10::InferenceMode ordinary(false);  // the gradients outlive the caller's mode
     const c10::NoGradGuard no_graph;
-    if (capture_.is_wanted()) throw UsageError("a step with no backward pass cannot be captured.");
-    graph_is_kept_ = false;
-    if (ending == Stage::join) {
-      broadcast_buffers(From::joined_step, true);
-      backward_.begin_joined();
-      finisher_.set_weight(as == Joined::zeros ? 1 : 0);
-      finisher_.schedule(ending, false);
-    } else {
-      (void)choice_.take(true, Outputs::none);
-      begin(PassKind::step, false);
-      end_pass(ending == Stage::abandon);
-    }
-    finisher_.complete();
+    control_.step_without_pass(ending, as);
     return reducer_.report();
   }
 
@@ -306,54 +299,13 @@ class AutogradReducer final : public Listener {
     return any != 0;
   }
 
-  void broadcast_buffers(From from, bool graph_lives) {
-    if (broadcast_.state() != ForwardBroadcast::State::due) return;
-    broadcast_.run(capture_.is_wanted() ? From::capture : from, graph_lives && !capture_.used(),
-                   progress_.steps());
-  }
-
-  PassKind choose_pass() {
-    const Outputs outputs = outputs_in_pass();
-    // Without outputs nobody can tell what other graphs there are.
-    graph_is_kept_ = outputs == Outputs::none || current_graph_task().keep_graph_;
-    const auto& is_local = settings_.front_end.is_local_pass;
-    const bool had_forward = choice_.had_forward();
-    if (outputs == Outputs::none && (reducing_ || had_forward) && is_local &&
-        is_local(had_forward)) {
-      return reducing_ ? PassKind::local : PassKind::accumulating;
-    }
-    return choice_.take(reducing_, outputs) ? PassKind::step : PassKind::accumulating;
-  }
-
   void begin_pass() override {
-    finisher_.complete();
     forget_accumulations();
-    steps_owed_ = 0;
-    begin(choose_pass(), true);
+    control_.begin_pass(outputs_in_pass());
   }
-
-  void begin(PassKind kind, bool runs_backward) {
-    const bool reduces = kind == PassKind::step;
-    if (reduces && settings_.front_end.begin_step) settings_.front_end.begin_step();
-    if (reduces) broadcast_buffers(From::step, true);
-    if (capture_.is_wanted()) {
-      if (reduces) tables_.refuse_capture();
-      capture_.begin(reduces, state_.memory());
-    }
-    try {
-      backward_.begin(kind, runs_backward);
-      if (reduces && !capture_.active()) replicas_.begin_step();
-    } catch (...) {
-      capture_.end();
-      throw;
-    }
-  }
-
-  // Passes that overlap in time share one step, but each that asked for a step gets one in the end,
-  // so that the number of steps does not depend on timing.
 
   void begin_concurrent_pass() override {
-    if (choose_pass() == PassKind::step) add_step();
+    control_.begin_concurrent_pass(outputs_in_pass(), accumulating());
   }
 
   void reach(const ForwardPass& forward) override {
@@ -362,17 +314,7 @@ class AutogradReducer final : public Listener {
           "this backward pass belongs to a wrapper whose module has since had a forward through "
           "another wrapper, on another process group. Finish one wrapper's passes first.");
     }
-    const bool is_step = pass_.reduces || steps_owed_ > 0;
-    if (in_pass() && forward.in_backward && forward.reduces && !is_step) add_step();
-  }
-
-  void add_step() {
-    if (pass_.reduces || accumulating()) {
-      ++steps_owed_;
-    } else {
-      end_local_pass(false);
-      begin(PassKind::step, true);
-    }
+    if (in_pass() && forward.in_backward && forward.reduces) control_.require_step(accumulating());
   }
 
   void drop_accumulation(std::size_t index) override {
@@ -387,53 +329,8 @@ class AutogradReducer final : public Listener {
     backward_.after_accumulation(index, incoming);
   }
 
-  void end_pass(bool threw) override {
-    if (!pass_.reduces) {
-      end_local_pass(threw);
-      if (steps_owed_ == 0) return;
-      --steps_owed_;
-      begin(PassKind::step, false);
-    }
-    std::exception_ptr error;
-    try {
-      capture_.within([&] { backward_.end(threw); });
-    } catch (...) {
-      error = std::current_exception();
-    }
-    const bool dropped = threw || backward_.incomplete() || error;
-    if (dropped) table_.discard();
-    finisher_.schedule(dropped ? Stage::abandon : Stage::finish, graph_is_kept_ || forwards_.any());
-    // A GPU's communicators need one order on all ranks, including those that call `take_part`.
-    const bool takes_turns = settings_.shares_its_channel || is_gpu(pass_.device);
-    if (!takes_turns) finisher_.start();
-    if (error) std::rethrow_exception(error);
-  }
-
-  /// Of a pass that is no step.
-  void end_local_pass(bool threw) {
-    std::exception_ptr error;
-    try {
-      capture_.within([&] { backward_.end(threw); });
-    } catch (...) {
-      error = std::current_exception();
-    }
-    if (threw || backward_.incomplete() || error) table_.mark_incomplete();
-    if (backward_.kind() == PassKind::local) unsynced_.after_local_pass();
-    capture_.within([&] { capture_.end(); });
-    if (error) std::rethrow_exception(error);
-  }
-
-  void complete_pass(bool threw, bool alone) override {
-    // A GPU's step goes on only while its caller waits, and later calls may come in any order.
-    const bool waits = !threw || steps_owed_ > 0 || settings_.shares_its_channel ||
-                       capture_.active() || (is_gpu(pass_.device) && !alone);
-    waits ? finisher_.complete() : finisher_.start();
-    for (int owed = std::exchange(steps_owed_, 0); owed > 0; --owed) {
-      begin(PassKind::step, false);
-      end_pass(threw);
-      finisher_.complete();
-    }
-  }
+  void end_pass(bool threw) override { control_.end_pass(threw); }
+  void complete_pass(bool threw, bool alone) override { control_.complete_pass(threw, alone); }
 
   Settings settings_;
   Pass pass_;
@@ -444,22 +341,15 @@ class AutogradReducer final : public Listener {
   SparseTables tables_{access_.channel(), table_.tables(), settings_.options};
   Overlap overlap_{reducer_, pass_.device, settings_, serial()};
   CapturedPasses capture_{access_, pass_.device};
-  SyncChoice choice_;
   LoopProgress progress_;
-  LiveForwards forwards_;
   ForwardBroadcast broadcast_{access_.channel(), state_, pass_.device, settings_.front_end};
   ReplicaCheck replicas_{table_, access_.channel(), pass_.device, progress_};
   UnsyncedGradients unsynced_{table_};
   BackwardPass backward_{pass_, table_, overlap_, progress_, replicas_, settings_};
-  StepFinisher finisher_{pass_,
-                         table_,
-                         {state_, broadcast_, tables_, overlap_, capture_, replicas_, unsynced_},
-                         progress_,
-                         settings_};
-  std::atomic<bool> reducing_ = true;
+  StepFinisher::Parts parts_{state_, broadcast_, tables_, overlap_, capture_, replicas_, unsynced_};
+  StepFinisher finisher_{pass_, table_, parts_, progress_, settings_};
+  PassControl control_{pass_, table_, backward_, finisher_, parts_, progress_, settings_};
   std::atomic<bool> refuses_outputs_ = false;
-  bool graph_is_kept_ = false;  ///< The last pass may be followed by another through its graph.
-  int steps_owed_ = 0;
 };
 
 }  // namespace gradsync::detail::autograd

@@ -31,6 +31,8 @@ class GradAttribute final : public Gradient {
       copies_ =
           copies_ || (grad().defined() && (grad().requires_grad() || is_held_elsewhere(grad())));
       copies_ = memory_.is_kept() || copies_;
+      if (is_view_mode() && pass.device.is_cpu() && parameter_.requires_grad())
+        memory_.locate_for_the_first_time();
     }
     if (grad().defined() && !memory_.held() && takes_gradients()) hand_over(nullptr);
     remember();

@@ -96,6 +96,13 @@ class GradientMemory {
     drop_slot();
   }
 
+  /// For before a pass. In the pass, malloc would cut the view's small objects out of the block of
+  /// a gradient that was just freed. The next gradient would not fit there, and the heap would grow
+  /// by the size of them all.
+  void locate_for_the_first_time() {
+    if (!std::exchange(was_located_, true)) locate();
+  }
+
   /// Lets `view` be written to. Returns whether it holds nothing yet.
   bool open_slot() {
     const Slot& slot = slot_.emplace(pass_->reducer->slot(id_, pass_->stream()));
@@ -202,6 +209,7 @@ class GradientMemory {
   at::ScalarType type_;
   at::ScalarType sum_type_;
   bool held_ = false;
+  bool was_located_ = false;
   Layout layout_;
   std::optional<Slot> slot_;
 };

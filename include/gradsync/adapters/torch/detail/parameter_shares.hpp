@@ -84,12 +84,22 @@ class ParameterShares {
     return same_bits<std::uint64_t>(*on_host_.const_data_ptr<double>());
   }
 
-  /// A hash of the piece's values now, whatever their order in memory. It waits for the device.
-  [[nodiscard]] std::uint64_t exact_hash(const Piece& piece) const {
-    const at::Tensor& tensor = table_.entries()[piece.index].parameter.tensor();
-    if (!has(tensor, piece)) return 0;
-    const at::Tensor values =
-        tensor.detach().reshape(-1).narrow(0, piece.offset, piece.count).cpu().contiguous();
+  /// A copy of each piece, whatever its order in memory. One that is not there is empty.
+  [[nodiscard]] std::vector<at::Tensor> copy(std::size_t share) const {
+    std::vector<at::Tensor> copies;
+    for (const Piece& piece : shares_[share]) {
+      const at::Tensor& tensor = table_.entries()[piece.index].parameter.tensor();
+      copies.push_back(
+          has(tensor, piece)
+              ? tensor.variable_data().reshape(-1).narrow(0, piece.offset, piece.count).clone()
+              : at::empty({0}));
+    }
+    return copies;
+  }
+
+  /// Of such a copy. It waits for the device.
+  [[nodiscard]] static std::uint64_t hash(const at::Tensor& copy) {
+    const at::Tensor values = copy.cpu();
     return hash_of(values.const_data_ptr(), values.nbytes());
   }
 

@@ -16,6 +16,7 @@ class LoopProgress {
   void note_forward() noexcept { had_forward_ = true; }
 
   void note_pass(PassKind kind) noexcept {
+    ++local_passes_;
     since_.went_on = true;
     (kind == PassKind::local ? since_.local_pass : since_.accumulated) = true;
   }
@@ -23,7 +24,10 @@ class LoopProgress {
   /// A parameter was written to. Beside an optimizer that says nothing, as it may be undone.
   void note_write() noexcept { since_.updated |= !has_optimizer_; }
   /// For optimizers that leave no other trace, such as `p.data -= ...`.
-  void note_cleared() noexcept { since_.cleared = true; }
+  void note_cleared() noexcept {
+    since_.cleared = true;
+    since_.used_up_locally |= since_.accumulated;
+  }
 
   /// Optimizers that run one after another count once, since ranks may have different numbers.
   void note_optimizer_step(bool with_gradients) noexcept {
@@ -40,6 +44,7 @@ class LoopProgress {
   }
 
   [[nodiscard]] std::uint64_t steps() const noexcept { return steps_; }
+  [[nodiscard]] std::uint64_t passes() const noexcept { return steps_ + local_passes_; }
   [[nodiscard]] bool has_optimizer() const noexcept { return has_optimizer_; }
   [[nodiscard]] bool had_forward() const noexcept { return had_forward_; }
   [[nodiscard]] bool accumulated() const noexcept { return since_.accumulated; }
@@ -51,9 +56,9 @@ class LoopProgress {
   [[nodiscard]] bool follows_its_step() const noexcept {
     return since_.had_result && !since_.accumulated && !since_.local_pass;
   }
-  /// Updates by hand may leave no trace, so with no optimizer any such pass may have had one.
+  /// With no optimizer, gradients that were accumulated and then cleared are the sign of that.
   [[nodiscard]] bool updated_under_no_sync() const noexcept {
-    return since_.accumulated && (since_.local_updates > 0 || !has_optimizer_);
+    return has_optimizer_ ? since_.accumulated && since_.local_updates > 0 : since_.used_up_locally;
   }
   [[nodiscard]] bool updated_without_clearing() const noexcept {
     return since_.had_result && since_.updated && !since_.cleared;
@@ -61,13 +66,14 @@ class LoopProgress {
 
   /// The step's tag. If one rank has run its optimizer while another is still adding to the same
   /// gradients, their backward passes have slipped apart. Local updates may differ by rank and be
-  /// undone, so a rank that has made any gives no tag if the replicas are `checked` instead.
+  /// undone, and one rank may update for all. So if the replicas are `checked`, a rank that has
+  /// made local updates gives no tag, and clearing counts as updating.
   [[nodiscard]] std::optional<std::uint64_t> tag(bool checked) const noexcept {
     if (checked && since_.local_updates > 0) return std::nullopt;
     const std::uint64_t local = 3 * since_.local_updates;
     // After a step with no result, ranks need not agree on whether to run their optimizers.
     if (!since_.had_result) return local;
-    if (since_.updated) return local + 1;
+    if (since_.updated || (checked && since_.cleared)) return local + 1;
     return local + (since_.cleared ? 2 : 0);
   }
 
@@ -78,6 +84,7 @@ class LoopProgress {
     bool cleared = false;
     bool optimized = false;
     bool accumulated = false;
+    bool used_up_locally = false;
     bool local_pass = false;
     bool went_on = false;  ///< To a batch for which there has been no step.
     std::uint64_t local_updates = 0;
@@ -86,6 +93,7 @@ class LoopProgress {
   SinceStep since_;
   std::atomic<bool> had_forward_ = false;
   std::uint64_t steps_ = 0;
+  std::uint64_t local_passes_ = 0;
   bool has_optimizer_ = false;
 };
 
