@@ -210,3 +210,55 @@ def test_local_gradients_that_a_closure_computes_are_synchronised(r, source):
         twin.zero_grad()
         loss(twin(r.batch(step))).backward()
         r.assert_reduced(model, twin)
+
+
+@on_ranks(2)
+def test_one_ranks_evaluation_never_leaves_it_waiting_in_an_optimizer(r):
+    class Nested(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    model, twin = r.pair(mlp(), deadline=20)
+    net, optimizer = model.module, Nested(model.parameters(), lr=0.1)
+    r.step(model, twin, 0)
+    if r.rank == 0:
+        sgd(net)  # now the parent's step has hooks too
+        means = [p.grad for p in net.parameters()]
+        net.zero_grad()
+        loss(net.eval()(r.batch(1))).backward()
+        for p, mean in zip(net.parameters(), means, strict=True):
+            p.grad = mean
+    optimizer.step()
+    r.assert_same_bits(list(net.parameters()))
+    if r.rank == 0:
+        net.zero_grad()
+        loss(net(r.batch(2))).backward()
+        with pytest.raises(gradsync.UsageError, match="test-time adaptation"):
+            sgd(net).step()
+    r.barrier()
+
+
+@on_ranks(2)
+def test_gradients_that_the_loop_has_reduced_to_their_owners_are_not_divided_again(r):
+    model = r.wrap(mlp())
+    own = list(model.parameters())[r.rank :: 2]
+    for p in own:
+        p.grad = torch.ones_like(p)
+    with pytest.raises(gradsync.UsageError, match="different parameters on each rank"):
+        torch.optim.SGD(own, lr=0.1).step()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@on_ranks(2)
+def test_updates_by_hand_from_local_gradients_are_caught(r, source):
+    model, caught = r.wrap(nn.Linear(D, 2)), False
+    for step in range(100):
+        try:
+            model.zero_grad()
+            SOURCES[source](model, r.batch(step))
+        except gradsync.DriftError:
+            caught = True
+        for p in () if caught else model.parameters():
+            p.data -= 0.1 * p.grad
+        r.barrier()
+    assert caught

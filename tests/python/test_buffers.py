@@ -1,5 +1,7 @@
 """Module state that forward changes."""
 
+import warnings
+
 import gradsync
 import pytest
 import torch
@@ -193,3 +195,44 @@ def test_a_first_buffer_may_appear_after_wrapping(r):
     net[0].register_buffer("late", r.batch(0))
     loss(model(r.batch(0))).backward()
     r.assert_same_bits([net[0].late])
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("how", ["rule", "patch", "learnt"])
+@on_ranks(2)
+def test_a_loop_can_collect_each_ranks_own_statistics_after_backward(r, how):
+    net = counting_net(r, ["load"])
+    if how == "patch":
+        gradsync.patch()
+        model = nn.parallel.DistributedDataParallel(net)
+    else:
+        model = r.wrap(net, buffer_rules={"load": "before_forward"} if how == "rule" else None)
+    totals = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(4):
+            net.load.zero_()
+            loss(model(r.batch(step))).backward()
+            torch.optim.SGD(net.parameters(), lr=0.1).step()
+            totals.append(sum(r.gather(net.load))[0].item())
+    assert totals == [4, 4, 6, 6] if how == "learnt" else totals == [6] * 4
+    assert sum("before_forward" in str(one.message) for one in caught) == (how == "learnt")
+    with torch.no_grad():
+        model(r.batch(0))  # which begins with rank 0's values
+    assert net.load[0] == 2 + (2 * r.rank + 2)
+
+
+@on_ranks(2)
+def test_a_batch_that_forward_keeps_in_a_buffer_is_not_overwritten(r):
+    def forward(m, x):
+        m.last = x
+        return m.a(x)
+
+    net = Net(forward, a=linear())
+    net.register_buffer("last", None)
+    model = r.wrap(net)
+    for step in range(2):
+        loss(model(x := r.batch(step))).backward()
+        torch.optim.SGD(net.parameters(), lr=0.1).step()
+        assert torch.equal(x, r.batch(step))
+        assert torch.equal(net.last, r.gather(x)[0])

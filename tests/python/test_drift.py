@@ -207,3 +207,55 @@ def test_the_rounding_that_an_undone_edit_leaves_is_no_drift(r):
     with pytest.raises(gradsync.DriftError, match="'wide'"):
         for step in range(60):
             sharpness_aware_step(step)
+
+
+@on_ranks(2)
+def test_an_optimizer_goes_on_alike_after_uneven_epochs(r):
+    model = r.wrap(mlp())
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        with model.join():
+            for step in range(3 + r.rank):
+                optimizer.zero_grad()
+                loss(model(r.batch(step))).backward()
+                optimizer.step()
+        r.assert_same_bits([state["exp_avg"] for state in optimizer.state.values()])
+
+
+@on_ranks(2)
+def test_a_local_loss_beside_the_synchronised_one_is_found(r):
+    model = r.wrap(mlp(), sync_bare_module=False)
+
+    def add_local_loss(step):
+        with torch.enable_grad():
+            loss(model.module(r.batch(step))).backward()
+
+    assert train(r, model, 3, add_local_loss).step == 1
+
+
+@on_ranks(2)
+def test_a_loop_that_goes_over_to_updates_by_hand_is_still_checked(r):
+    model = r.wrap(mlp())
+    assert train(r, model, 2) is None
+    with pytest.raises(gradsync.DriftError):
+        for step in range(40):
+            model.zero_grad()
+            loss(model(r.batch(step))).backward()
+            model.module[0].bias.data += 0.01 * r.rank
+
+
+@on_ranks(2)
+def test_noise_that_is_gone_before_master_weights_step_is_no_drift(r):
+    model = r.wrap(mlp())
+    masters = [p.detach().clone() for p in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1)
+    for step in range(5):
+        model.zero_grad()
+        with perturbed(r, model):
+            loss(model(r.batch(step))).backward()
+        for master, p in zip(masters, model.parameters(), strict=True):
+            master.grad = p.grad
+        optimizer.step()
+        for master, p in zip(masters, model.parameters(), strict=True):
+            p.data.copy_(master)
+    r.assert_same_bits(masters)

@@ -170,7 +170,7 @@ def room_for_threads(threads):
 def test_running_out_of_threads_is_a_typed_error_on_every_rank(r):
     step(r, r.wrap(linear()))
     gc.collect()
-    for threads in range(3):
+    for threads in range(4):
         with (
             room_for_threads(threads) if r.rank else contextlib.nullcontext(),
             pytest.raises(gradsync.ResourceError, match="thread"),

@@ -7,120 +7,66 @@ import contextlib
 import copy
 import os
 import random
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 
+import gradsync
 import pytest
 import ranks
 import torch
-from ranks import BoomError, D, boom, linear, loss, reentrant, run_on_ranks
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from random_models import Model, Pass
+from ranks import BoomError, D, assert_close, loss, run_on_ranks
 
 SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "8"))
 SIMULATED_SEEDS = int(os.environ.get("GRADSYNC_TEST_SEEDS", "4"))  # its operators are slow
 STEPS = 14
-
-
-class Picture(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(2, 2, 3, padding=1).to(memory_format=torch.channels_last)
-
-    def forward(self, x):
-        return self.conv(x.view(-1, 2, 2, 2)).reshape(x.shape)
-
-
-class Lookup(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Embedding(20, D, sparse=True)
-
-    def forward(self, x):
-        return x + self.table((x[:, 0].detach().abs() * 7).long() % 20)
-
-
-class Odd(nn.Module):
-    """Parameters that are double, complex, without dimensions, and empty."""
-
-    def __init__(self):
-        super().__init__()
-        self.double_ = nn.Parameter(torch.randn(D, dtype=torch.float64))
-        self.complex_ = nn.Parameter(torch.randn(D, dtype=torch.complex64))
-        self.scalar = nn.Parameter(torch.tensor(0.5))
-        self.empty = nn.Parameter(torch.zeros(0, 3))
-
-    def forward(self, x):
-        return (x * self.complex_).abs() * self.scalar + self.double_.float() + self.empty.sum()
-
-
-def apply(layer, how, x):
-    if how == "reentrant":
-        return reentrant(layer, x)
-    if how == "nested":
-        return reentrant(lambda y: reentrant(layer, layer(y)), x)
-    if how == "recomputed":
-        return checkpoint(layer, x, use_reentrant=False)
-    return layer(x)
-
-
-class Model(nn.Module):
-    def __init__(self, rng):
-        super().__init__()
-        self.stem = linear()
-        kinds = [linear, linear, linear, Picture, Lookup, Odd]
-        self.layers = nn.ModuleList(rng.choice(kinds)() for _ in range(rng.randint(2, 6)))
-        plain = [layer for layer in self.layers if isinstance(layer, nn.Linear)]
-        if len(plain) > 1 and rng.random() < 0.5:
-            plain[1].weight = plain[0].weight
-        for layer in self.layers:
-            layer.requires_grad_(rng.random() < 0.8)
-
-    def forward(self, x, route):
-        for index, how in route:
-            x = apply(self.stem if index < 0 else self.layers[index], how, x).tanh()
-        return x
-
-
-@dataclass
-class Pass:
-    """One rank's forward passes and the backward pass after them."""
-
-    seed: int
-    calls: list  # (which model, through its wrapper or not, route)
-    throws_after: int | None = None
-
-    def loss(self, r, models):
-        x = r.batch(self.seed).requires_grad_()
-        for position, (which, wrapped, route) in enumerate(self.calls):
-            if position == self.throws_after:
-                x = boom(x)
-            model = models[which]
-            x = (model if wrapped else getattr(model, "module", model))(x, route)
-        return loss(x)
+HOLDERS = [lambda g: g, lambda g: g.detach(), lambda g: g.data, lambda g: g[None]]
+KINDS = {
+    "held",
+    "nested",
+    "concurrent",
+    "buffer edit",
+    "undone edit",
+    "saliency",
+    "uneven",
+    "wrapper",
+    "drift",
+}
 
 
 class Program:
     """`shared` draws what all ranks must agree on, and `own` everything else."""
 
-    def __init__(self, r, seed):
+    def __init__(self, r, seed, kinds):
         self.r = r
+        self.kinds = kinds  # those that have come up
+        self.held = []
+        self.may_bypass = True
         self.shared = shared = random.Random(seed)
         self.own = random.Random(f"{seed} {r.rank}")
         torch.manual_seed(seed + r.rank)
         self.main_grad = shared.random() < 0.2
         self.weighted = shared.random() < 0.3
         self.habit = shared.choice([0, 0.7, 0.95])  # how often a rank repeats its last route
-        options = {
+        self.options = options = {
             "bucket_cap_mb": shared.choice([0.00005, 0.0005, None]),
             "gradient_as_bucket_view": shared.random() < 0.7,
             "shared_memory": shared.random() < 0.8,
             "main_grad": self.main_grad,
             "weighted": self.weighted,
+            "deadline": ranks.PATIENCE / 4,
         }
         self.models = [r.wrap(Model(shared), **options) for _ in range(shared.choice([1, 1, 2]))]
         self.twins = [copy.deepcopy(model.module) for model in self.models]
         self.routes = [None] * len(self.models)
         self.optimizer = torch.optim.SGD([p for m in self.models for p in m.parameters()], lr=0.05)
+
+    def draws(self, rng, chance, kind):
+        if drawn := rng.random() < chance:
+            self.kinds.add(kind)
+        return drawn
+
+    def gradient(self, parameter):
+        return parameter.main_grad if self.main_grad else parameter.grad
 
     def route(self, which, wrapped):
         own, count = self.own, len(self.twins[which].layers)
@@ -145,20 +91,44 @@ class Program:
         if self.own.random() < 0.2:
             order.append(self.own.choice(order))
         self.own.shuffle(order)
-        wrapped = [self.own.random() < 0.8 for _ in order]
+        wrapped = [self.own.random() < 0.8 or not self.may_bypass for _ in order]
         calls = [(m, w, self.route(m, w)) for m, w in zip(order, wrapped, strict=True)]
         return Pass(self.own.randrange(10**6), calls)
 
     def run_pass(self, drawn):
+        nested = drawn.throws_after is None and self.draws(self.own, 0.1, "nested")
         for models in (self.models, self.twins):
+
+            def backward(_gradient=None, models=models):
+                with torch.enable_grad():
+                    drawn.loss(self.r, models).backward()
+
+            if nested and not self.has_buffers():  # a forward in backward broadcasts nothing
+                stub = torch.zeros((), requires_grad=True)
+                stub.register_hook(backward)
+                stub.backward()
+                continue
             with pytest.raises(BoomError) if drawn.throws_after == 0 else contextlib.nullcontext():
-                drawn.loss(self.r, models).backward()
+                backward()
+
+    def has_buffers(self):
+        return any(twin.gain is not None for twin in self.twins)
+
+    def run_concurrent_passes(self):
+        passes = [self.draw_pass() for _ in range(3)]
+        with ThreadPoolExecutor(len(passes)) as pool:
+            list(pool.map(torch.Tensor.backward, [one.loss(self.r, self.models) for one in passes]))
+        for one in passes:
+            one.loss(self.r, self.twins).backward()
 
     def accumulate(self):
         with contextlib.ExitStack() as stack:
             for model in self.models:
                 stack.enter_context(model.no_sync())
-            self.run_pass(self.draw_pass())
+            if ranks.DEVICE == "cpu" and self.draws(self.own, 0.15, "concurrent"):
+                self.run_concurrent_passes()
+            else:
+                self.run_pass(self.draw_pass())
 
     def look_without_training(self):
         model, x = self.own.choice(self.models), self.r.batch(0)
@@ -168,8 +138,56 @@ class Program:
 
     def clear(self):
         to_none = self.main_grad or self.shared.random() < 0.8
+        if to_none and not self.main_grad:
+            self.hold_gradients()
         for model in self.models + self.twins:
             model.zero_grad(set_to_none=to_none)
+        if to_none and self.draws(self.own, 0.1, "saliency"):
+            module = self.own.choice(self.models).module
+            loss(module.eval()(self.r.batch(0), [(-1, "plain")])).backward()
+            for model in self.models:
+                model.train().zero_grad()
+
+    def hold_gradients(self):
+        for holder, values in self.held:
+            assert torch.equal(holder.cpu(), values)
+        self.held = [pair for pair in self.held if self.own.random() < 0.5]
+        for p in (p for model in self.models for p in model.parameters()):
+            if p.grad is not None and not p.grad.is_sparse and self.draws(self.own, 0.1, "held"):
+                holder = self.own.choice(HOLDERS)(p.grad)
+                self.held.append((holder, holder.cpu().clone()))
+
+    def edit_buffers(self):
+        """They count as rank 0's from the next forward through the wrapper."""
+        self.may_bypass = False
+        for model, twin in zip(self.models, self.twins, strict=True):
+            if twin.gain is not None:
+                if self.own.random() < 0.7:
+                    model.module.gain.copy_(1 + 0.1 * self.r.batch(self.own.randrange(99), D))
+                twin.gain.copy_(self.r.gather(model.module.gain)[0])
+
+    @contextlib.contextmanager
+    def edited_for_a_while(self):
+        weights = [self.models[0].module.stem.weight.data, self.twins[0].stem.weight.data]
+        before = weights[0].clone()
+        for weight in weights:
+            weight += 0.1 * self.r.batch(1, D, D)
+        yield
+        for weight in weights:
+            weight.copy_(before)
+
+    def change_wrappers(self):
+        which, how = self.shared.randrange(len(self.models)), self.shared.randrange(4)
+        module = self.models[which].module
+        if how == 0 and not self.main_grad:  # a temporary one
+            self.r.wrap(module, **self.options)
+        elif how == 1 and self.own.random() < 0.5:
+            copy.deepcopy(self.models[which]).eval()(self.r.batch(0), [(0, "plain")])
+        elif how > 1:
+            for i, model in enumerate(self.models):  # all, since they take part by age
+                if how == 2:
+                    model.close()
+                self.models[i] = self.r.wrap(model.module, **self.options)
 
     def toggle_freezing(self):
         which = self.shared.randrange(len(self.models))
@@ -196,7 +214,7 @@ class Program:
             drawn = self.draw_pass()
             drawn.throws_after = 0 if r.rank == thrower else None
             self.run_pass(drawn)
-        get = (lambda p: p.main_grad) if self.main_grad else (lambda p: p.grad)
+        self.may_bypass, get = True, self.gradient
         for model, twin in zip(self.models, self.twins, strict=True):
             if thrower is not None:
                 twin.zero_grad()
@@ -216,18 +234,72 @@ class Program:
         for model, twin in zip(self.models, self.twins, strict=True):
             twin.load_state_dict(model.module.state_dict())
 
+    def run_uneven_epoch(self):
+        """Ranks that have joined cannot be asked, so the steps are judged afterwards."""
+        (model,), (twin,) = self.models, self.twins
+        lengths = [self.shared.randrange(4) for _ in range(self.r.world)]
+        steps = []
+        with model.join():
+            for _ in range(lengths[self.r.rank]):
+                for one in (model, twin):
+                    one.zero_grad()
+                self.run_pass(self.draw_pass())
+                results = [self.gradient(p) for p in model.parameters()]
+                steps.append((copies(results), copies(q.grad for q in twin.parameters())))
+                self.update()
+        for step in range(max(lengths)):
+            results, own = (
+                steps[step] if step < len(steps) else ([], [None] * len(list(twin.parameters())))
+            )
+            for got, want in zip(results, self.r.means(own), strict=False):
+                assert_close(got, want, 2e-4)
+        twin.load_state_dict(model.module.state_dict())
+
+    def run_step(self):
+        self.clear()
+        shared = self.shared
+        if self.draws(shared, 0.1, "wrapper"):
+            self.change_wrappers()
+        if shared.random() < 0.2:
+            self.toggle_freezing()
+        if len(self.models) == 1 and self.draws(shared, 0.1, "uneven"):
+            self.run_uneven_epoch()
+            return []
+        # On a GPU, wrappers that ranks reach in different orders leave that broadcast out.
+        one_order = len(self.models) == 1 or ranks.DEVICE == "cpu"
+        if self.has_buffers() and one_order and self.draws(shared, 0.3, "buffer edit"):
+            self.edit_buffers()
+        # With no optimizer to mark the update, edits in two steps in a row would count as drift.
+        edits = not self.main_grad and self.draws(self.own, 0.15, "undone edit")
+        with self.edited_for_a_while() if edits else contextlib.nullcontext():
+            reports = [r for _ in range(shared.choice([1, 1, 1, 2])) for r in self.reduce_once()]
+        self.update()
+        return reports
+
+    def drift(self):
+        """An edit that stays must be refused by name."""
+        model, culprit = self.models[0], self.shared.randrange(self.r.world)
+        model.module.stem.bias.data[0] += 0.01 * (self.r.rank == culprit)
+        with pytest.raises(gradsync.DriftError) as caught:
+            for _ in range(30):
+                for one in self.models:
+                    one.zero_grad()
+                loss(model(self.r.batch(0), [(-1, "plain")])).backward()
+                self.update()
+        assert caught.value.parameters == ["stem.bias"]
+        assert self.r.world == 2 or caught.value.ranks == [culprit]
+
     def run(self):
-        reports = []
-        for _ in range(STEPS):
-            self.clear()
-            if self.shared.random() < 0.2:
-                self.toggle_freezing()
-            for _ in range(self.shared.choice([1, 1, 1, 2])):
-                reports += self.reduce_once()
-            self.update()
+        reports = [report for _ in range(STEPS) for report in self.run_step()]
         for model in self.models:
             self.r.assert_same_bits(list(model.parameters()))
+        if self.r.world > 1 and self.draws(self.shared, 0.5, "drift"):
+            self.drift()
         return reports
+
+
+def copies(tensors):
+    return [None if tensor is None else tensor.clone() for tensor in tensors]
 
 
 @pytest.mark.any_device
@@ -237,14 +309,15 @@ def test_any_program_gives_the_mean_of_the_twins(world):
         pytest.skip("to save time, unless GRADSYNC_TEST_SEEDS is set")
 
     def test(r):
-        reports = []
+        reports, kinds = [], set()
         seeds = SIMULATED_SEEDS if ranks.DEVICE == "sim" else SEEDS
         for seed in range(1000 * world, 1000 * world + seeds):
             try:
-                reports += Program(r, seed).run()
+                reports += Program(r, seed, kinds).run()
             except BaseException as error:
                 raise AssertionError(f"seed {seed}") from error
         # The programs must have reached the paths that they are for.
+        assert ranks.DEVICE != "cpu" or kinds | {"drift"} == KINDS
         assert any(report.late for report in reports)
         assert any(report.unused for report in reports)
         assert any(report.abandoned_by for report in reports)

@@ -1,15 +1,18 @@
 """Wrappers that share a module, and those that are copied, dropped or closed."""
 
 import atexit
+import contextlib
 import copy
 import io
+import multiprocessing
 import weakref
+from types import SimpleNamespace
 
 import gradsync
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import D, assert_close, linear, loss, mlp, on_ranks
+from ranks import D, Net, assert_close, linear, loss, mlp, on_ranks
 from torch import nn
 
 
@@ -18,6 +21,16 @@ def assert_local(r, model, net):
     loss(model(r.batch(1))).backward()
     (wanted,) = torch.autograd.grad(loss(net(r.batch(1))), net[0].weight)
     assert_close(net[0].weight.grad, wanted, 1e-6)
+
+
+def assert_accumulates(r, model, twin):
+    """With a number of micro-batches that differs by rank."""
+    for one in (model, twin):
+        one.zero_grad()
+        for seed in range(r.rank + 2):
+            with model.no_sync() if seed <= r.rank else contextlib.nullcontext():
+                loss(one(r.batch(seed))).backward()
+    r.assert_reduced(model, twin)
 
 
 @on_ranks(2)
@@ -70,6 +83,30 @@ def test_two_wrappers_can_share_a_layer(r):
     r.step(nn.Sequential(r.wrap(both[0]), r.wrap(both[1])), twin, 0)
 
 
+@pytest.mark.parametrize("sync_bare_module", [None, False])
+@on_ranks(2)
+def test_a_shared_layer_follows_whichever_wrapper_runs_it(r, sync_bare_module):
+    shared, options = linear(), {"sync_bare_module": sync_bare_module, "deadline": 20}
+    first = r.wrap(nn.Sequential(shared, linear()), **options).eval()
+    second, twin = r.pair(nn.Sequential(shared, linear()).train(), **options)
+    for _ in range(2):
+        assert_accumulates(r, second, twin)
+    assert first.module[1].weight.grad is None
+
+
+@on_ranks(2)
+def test_a_forked_child_trains_the_module_alone(r):
+    model, twin = r.pair(mlp(), deadline=20)
+    r.step(model, twin, 0)
+    child = multiprocessing.get_context("fork").Process(
+        target=assert_local, args=(r, model, model.module), daemon=True
+    )
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    r.step(model, twin, 1)
+
+
 @on_ranks(2)
 def test_a_layer_can_be_shared_across_groups_while_it_is_frozen(r):
     shared, group = linear().requires_grad_(False), dist.new_group()
@@ -110,7 +147,7 @@ def test_a_copy_evaluates_on_one_rank_and_trains_on_all(r):
         if r.rank == 0:
             other = make(model)
             assert torch.equal(other(r.batch(0)), twin(r.batch(0)))
-            assert_local(r, other.eval(), other.module)
+            assert_local(r, other.module.eval(), other.module)
         other = make(make(model))
         for step in range(2):
             r.step(other, twin, step)
@@ -118,13 +155,21 @@ def test_a_copy_evaluates_on_one_rank_and_trains_on_all(r):
 
 
 @on_ranks(2)
-def test_an_optimizer_makes_a_copy_in_eval_mode_synchronise(r):
+def test_a_copy_synchronises_in_eval_mode_and_with_hidden_outputs(r):
     model, twin = r.pair(mlp())
-    other = copy.deepcopy(model).eval()
+    r.step(copy.deepcopy(model).eval(), twin, 0)
+
+    model, twin = r.pair(Net(lambda m, x: SimpleNamespace(y=m.a(x)), a=linear()))
+    other = copy.deepcopy(model)
     for one in (other, twin):
-        loss(one(r.batch(0))).backward()
-    torch.optim.SGD(other.parameters(), lr=0.1).step()
+        loss(one(r.batch(0)).y).backward()
     r.assert_reduced(other, twin)
+
+
+@on_ranks(2)
+def test_a_shallow_copy_is_the_same_wrapper(r):
+    model, twin = r.pair(mlp())
+    assert_accumulates(r, copy.copy(model), twin)
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

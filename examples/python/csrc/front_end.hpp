@@ -57,7 +57,7 @@ inline FrontEnd front_end_of(const py::object& setup, const std::shared_ptr<Inte
   front.list_buffers = [python, call = share(setup.attr("list_buffers"))](Listing listing,
                                                                           bool graph_lives) {
     return python->call_in_step(
-        [&] { return named_tensors((*call)(listing == Listing::before_forward, graph_lives)); });
+        [&] { return named_tensors((*call)(static_cast<int>(listing), graph_lives)); });
   };
   front.take_added_mark = [python, call = share(setup.attr("take_added_mark"))](std::size_t i) {
     return python->call([&] { return (*call)(i).cast<bool>(); });

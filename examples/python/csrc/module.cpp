@@ -132,14 +132,15 @@ void bind(py::module_& module) {
       .def("serve_broadcast", method(&AutogradReducer::serve_broadcast))
       .def("check_replicas", method(&AutogradReducer::check_replicas))
       .def("checks_replicas", method(&AutogradReducer::checks_replicas))
+      .def("has_local_gradients", method(&AutogradReducer::has_local_gradients))
       .def("stop_checking_replicas", method(&AutogradReducer::stop_checking_replicas))
       .def("after_optimizer_step", method(&AutogradReducer::after_optimizer_step))
       .def("set_active", method(&AutogradReducer::set_active))
       .def("before_optimizer_step",
-           [](Handle& handle, int gradients, bool leaves_local) {
+           [](Handle& handle, int gradients, bool leaves_local, std::uint64_t coverage) {
              return handle.with([&](AutogradReducer& self) {
                return self.before_optimizer_step(static_cast<AutogradReducer::Gradients>(gradients),
-                                                 leaves_local);
+                                                 leaves_local, coverage);
              });
            })
       .def("forward_broadcast",

@@ -14,7 +14,7 @@ _VERSION = 1
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["bucket_cap_mb", "bucket_cap_mb_list", "wire_dtype", "deadline", "overlap"]),
     **dict.fromkeys(["bucket_views", "broadcasts_buffers", "shared_memory"], True),
-    **dict.fromkeys(["main_grad", "weighted", "init_sync"], False),
+    **dict.fromkeys(["main_grad", "weighted", "init_sync", "postpones_buffers"], False),
     "buffer_rules": {},
     "sync_bare_module": None,
     "check_replicas": True,

@@ -1,107 +1,136 @@
 """Finds a module's buffers anew for each step, with their rules."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
 from gradsync.errors import UsageError
+from gradsync.torch._buffer_edits import BufferEdits
+from gradsync.torch._setup import Options
+from gradsync.torch._stand_ins import StandIns, is_held_elsewhere
 from gradsync.torch._structure import Structure, ignored_names
 from gradsync.torch._subclasses import plain_parts
 
-RULES = ("broadcast", "mean", "sum_of_changes", "local")  # in the order of the C++ enum
-BROADCAST, MEAN, SUM_OF_CHANGES, LOCAL, DEFAULT = range(len(RULES) + 1)
+RULES = ("broadcast", "mean", "sum_of_changes", "local", "before_forward")
+# The first four are the C++ enum. The last is the default rule with DDP's timing.
+BROADCAST, MEAN, SUM_OF_CHANGES, LOCAL, DEFAULT = range(len(RULES))
 Named = list[tuple[str, torch.Tensor, int]]
 
 
-def _is_held_elsewhere(buffer: torch.Tensor) -> bool:
-    """Whether a live graph may have saved it, or a view of it."""
-    storage = buffer.untyped_storage()  # which is itself one holder
-    return buffer._use_count() > 1 or torch._C._storage_Use_Count(storage._cdata) > 2
-
-
-@dataclass
-class _StandIn:
-    """Takes a step's result in place of a buffer whose values a live graph may need."""
-
-    buffer: torch.Tensor
-    rule: int
-    result: torch.Tensor
-    counted: torch.Tensor
-    """The buffer's value when the result was taken."""
-
-    def value(self) -> torch.Tensor:
-        """The result, with what has been done to the buffer since."""
-        now = self.buffer.detach()
-        if (now.shape, now.dtype, now.device) != (
-            self.counted.shape,
-            self.counted.dtype,
-            self.counted.device,
-        ):
-            return now.clone()
-        if self.rule == SUM_OF_CHANGES and now.dtype != torch.bool:
-            return self.result + (now - self.counted)
-        return torch.where((now == self.counted).all(), self.result, now)
-
-
 class Buffers:
-    """A module's buffers always stay the same tensors, so whoever holds one sees its values."""
+    """A module's buffers stay the same tensors, so whoever holds one sees its values."""
 
-    def __init__(self, module: nn.Module, structure: Structure, rules: Mapping[str, str]) -> None:
+    def __init__(self, module: nn.Module, structure: Structure, options: Options) -> None:
         self._structure = structure
+        self._options = options
         self._ignored = ignored_names(module)
-        self._patterns = dict(rules)
         self._rules: dict[str, int] = {}
-        self.stand_ins: dict[int, _StandIn] = {}
-        names = [name for name, _ in self._all()]
-        for pattern, rule in rules.items():
+        self._named_before_forward: set[str] = set()
+        self._edits = BufferEdits()
+        self.spared = StandIns()
+        """For buffers that a live graph may need."""
+        self.postponed = StandIns()
+        """For buffers that keep this rank's values until the next forward."""
+        names = [name for name, _, _ in self._places()]
+        for pattern, rule in options.buffer_rules.items():
             if rule not in RULES:
                 raise UsageError(f"the rule for {pattern!r} is {rule!r}, not one of {RULES}.")
             if not any(fnmatchcase(name, pattern) for name in names):
                 raise UsageError(f"{pattern!r} has a rule, but matches no buffer's name.")
 
-    def _all(self) -> Iterator[tuple[str, torch.Tensor | None]]:
+    def _places(self) -> Iterator[tuple[str, dict[str, torch.Tensor | None], str]]:
         for prefix, layer in self._structure.layers:
-            for key, buffer in layer._buffers.items():
-                yield f"{prefix}.{key}" if prefix else key, buffer
+            for key in layer._buffers.keys():  # noqa: SIM118, a scripted module's has no __iter__
+                yield f"{prefix}.{key}" if prefix else key, layer._buffers, key
 
     def _rule(self, name: str) -> int:
         if name not in self._rules:
-            matches = (RULES.index(r) for p, r in self._patterns.items() if fnmatchcase(name, p))
-            self._rules[name] = LOCAL if name in self._ignored else next(matches, DEFAULT)
+            patterns = self._options.buffer_rules.items()
+            rule = next((RULES.index(r) for p, r in patterns if fnmatchcase(name, p)), None)
+            if rule == DEFAULT:
+                self._named_before_forward.add(name)
+            self._rules[name] = (
+                LOCAL if name in self._ignored else DEFAULT if rule is None else rule
+            )
         return self._rules[name]
 
-    def collect(self, defaults: bool, others: bool = True, graph_lives: bool = False) -> Named:
-        """Each buffer under the default rule, or under another that is not local, once.
-
-        If `graph_lives`, copies stand in for those that it may have saved, until `catch_up`.
-        """
-        if not graph_lives:
-            self.catch_up()
+    def _find(self, defaults: bool, others: bool) -> Named:
+        """Each buffer under the default rule, or under another that is not local, once."""
         found: dict[int, tuple[str, torch.Tensor, int]] = {}
-        for name, buffer in self._all():
-            rule = self._rule(name)
+        for name, table, key in self._places():
+            rule, buffer = self._rule(name), table[key]
             wanted = defaults if rule == DEFAULT else others and rule != LOCAL
             if wanted and buffer is not None:
                 found.setdefault(id(buffer), (name, buffer, rule))
-        named = plain_parts(found.values())
-        return [(n, self._spare(b, rule), rule) for n, b, rule in named] if graph_lives else named
+        return list(found.values())
 
-    def _spare(self, buffer: torch.Tensor, rule: int) -> torch.Tensor:
-        earlier = self.stand_ins.get(id(buffer))
-        if earlier is None and not (buffer.layout == torch.strided and _is_held_elsewhere(buffer)):
-            return buffer
-        counted = buffer.detach().clone()
-        result = counted.clone() if earlier is None else earlier.value()
-        self.stand_ins[id(buffer)] = _StandIn(buffer, rule, result, counted)
-        return result
+    def everything(self, defaults: bool) -> Named:
+        """To be written in place."""
+        self.spared.catch_up()
+        if defaults:
+            self.postponed.clear()
+        return plain_parts(self._find(defaults, others=True))
 
-    def catch_up(self) -> None:
-        while self.stand_ins:
-            _, stand_in = self.stand_ins.popitem()
-            # An expanded tensor cannot be written to, and seldom needs to be.
-            if 0 not in stand_in.buffer.stride():
-                with torch.inference_mode(stand_in.buffer.is_inference()):
-                    stand_in.buffer.data.copy_(stand_in.value())
+    def note_forward(self) -> None:
+        if not (self._edits.saw_forward or self._options.postpones_buffers):
+            self._edits.before_forward(self._watched(self._find(True, others=False)))
+
+    def for_forward(self, graph_lives: bool) -> Named:
+        self.postponed.clear()  # this broadcast is newer
+        return self._spare(
+            plain_parts(self._find(self._options.broadcasts_buffers, False)), graph_lives
+        )
+
+    def for_step(self, graph_lives: bool, in_cuda_graph: bool) -> Named:
+        options = self._options
+        found = self._find(options.broadcasts_buffers, others=True)
+        if not (options.postpones_buffers or in_cuda_graph):
+            if self._release_borrowed(found):
+                found = self._find(options.broadcasts_buffers, others=True)
+            self._edits.after_step(self._watched(found))
+        late = [] if in_cuda_graph else plain_parts(filter(self._is_postponed, found))
+        self.postponed.replace_all(buffer for _, buffer, _ in late)
+        return self._spare(plain_parts(found), graph_lives)
+
+    def _watched(self, found: Named) -> Iterator[tuple[str, torch.Tensor]]:
+        return (
+            (name, buffer)
+            for name, buffer, rule in found
+            if rule == DEFAULT
+            and name not in self._named_before_forward
+            and self._options.broadcasts_buffers
+        )
+
+    def _is_postponed(self, named: tuple[str, torch.Tensor, int]) -> bool:
+        name, _, rule = named
+        return rule == DEFAULT and (
+            self._options.postpones_buffers
+            or name in self._named_before_forward
+            or name in self._edits.collected
+        )
+
+    def _release_borrowed(self, found: Named) -> bool:
+        """A tensor that forward has assigned to a buffer may be the user's batch or output."""
+        copies = {
+            id(buffer): buffer.detach().clone()
+            for name, buffer in self._watched(found)
+            if self._edits.was_assigned_in_step(name, buffer) and not buffer.requires_grad
+        }
+        for _, table, key in self._places() if copies else ():
+            table[key] = copies.get(id(table[key]), table[key])
+        return bool(copies)
+
+    def _spare(self, named: Named, graph_lives: bool) -> Named:
+        """If `graph_lives`, copies stand in for the buffers that it may have saved."""
+        if not graph_lives:
+            self.spared.catch_up()
+        for _, buffer, rule in named if graph_lives else ():
+            if buffer not in self.postponed and (
+                buffer in self.spared or is_held_elsewhere(buffer)
+            ):
+                self.spared.add(buffer, rule == SUM_OF_CHANGES)
+        if not (self.spared or self.postponed):
+            return named
+        return [(n, self.spared.target(self.postponed.target(b)), rule) for n, b, rule in named]

@@ -1,7 +1,7 @@
 """One wrapper's reducer, and the Python that it calls once a step."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,17 +10,18 @@ from torch import nn
 from gradsync import _C
 from gradsync.errors import UsageError
 from gradsync.torch import _groups, _main_grad, _process, _rivals
-from gradsync.torch._bare_module import BarePasses, LocalUpdates
-from gradsync.torch._buffers import BROADCAST, Buffers, Named
+from gradsync.torch._bare_module import BarePasses
+from gradsync.torch._buffers import BROADCAST, DEFAULT, Buffers, Named
 from gradsync.torch._gpu import Gpu
 from gradsync.torch._hook import HookRunner
+from gradsync.torch._optimizers import Optimizers, parameters_in
 from gradsync.torch._report import StepReport, report_from
 from gradsync.torch._setup import Group, Options, Setup
 from gradsync.torch._structure import Structure, parameters_of, sparse_tables
 from gradsync.torch._subclasses import plain_parts
 from gradsync.torch._waiting import Requests
 
-_NO_GRADIENTS, _NEW_GRADIENTS, _UNKNOWN_GRADIENTS = range(3)  # AutogradReducer::Gradients
+_BEFORE_FORWARD, _AFTER_STEP, _AFTER_STEP_IN_GRAPH = range(3)  # Listing
 
 
 def _weakly(method: Callable[..., Any], otherwise: Any) -> Callable[..., Any]:
@@ -33,10 +34,6 @@ def _rebase_after_loading(module: nn.Module, _keys: Any) -> None:
     for engine in _process.engines():
         if engine.module is module:
             engine.rebase_buffers()
-
-
-def _parameters_in(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _require_parameters(named: dict[str, nn.Parameter]) -> None:
@@ -68,21 +65,18 @@ class Engine:
         self._hook: HookRunner | None = None
         self._announced = False
         self._trains_in_eval = False
-        self._steps_seen = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
 
         group = options.process_group
         self.ranks = _groups.global_ranks(group)
         self._group_was_registered = _groups.is_registered(group)
         self._bare = BarePasses(module, options)
-        self._local_updates: LocalUpdates | None = None
-        if options.size > 1:
-            self.store = _groups.private_store(group)
-            self._local_updates = LocalUpdates(self.store, group.rank(), group.size())
+        self.store: Any = _groups.private_store(group) if options.size > 1 else None
+        self.optimizers = Optimizers(self)
 
         named = parameters_of(module)
         _require_parameters(named)
         self._structure = Structure(module, named.values())
-        self._buffers = Buffers(module, self._structure, options.buffer_rules)
+        self._buffers = Buffers(module, self._structure, options)
         try:
             self.claims = _rivals.Claims(self, named)
             self._names = list(self.claims.own)
@@ -131,7 +125,7 @@ class Engine:
             )
         )
         self._positions = self.handle.positions()
-        self.handle.track(self._buffers.collect(options.broadcasts_buffers))
+        self.handle.track(self._buffers.everything(options.broadcasts_buffers))
         if options.check_replicas and not (self._hook is not None and self._hook.may_diverge):
             self.handle.check_replicas(options.init_sync)
 
@@ -139,7 +133,7 @@ class Engine:
         """Ranks may close at different times. A peer that waits for this rank hears the reason."""
         if not self.closed:
             self.closed = True
-            self._buffers.catch_up()
+            self._buffers.spared.catch_up()
             self.handle.close(reason)
             _rivals.fill_vacancies()
 
@@ -179,11 +173,13 @@ class Engine:
             (n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)
         ]
         named += [(f"{self._names[i]}'s master", m, BROADCAST) for i, m in self.masters.items()]
-        self.handle.broadcast(plain_parts(named) + self._buffers.collect(with_buffers), root)
+        if self.handle.checks_replicas():  # or a rank that has joined would drift from here on
+            named += [(name, state, DEFAULT) for name, state in self.optimizers.states()]
+        self.handle.broadcast(plain_parts(named) + self._buffers.everything(with_buffers), root)
 
     def rebase_buffers(self) -> None:
-        self._buffers.stand_ins.clear()
-        self.handle.rebase(self._buffers.collect(False))
+        self._buffers.spared.clear()
+        self.handle.rebase(self._buffers.everything(False))
 
     def report(self) -> StepReport | None:
         fields = self.handle.report()
@@ -207,8 +203,13 @@ class Engine:
 
     def before_forward(self, with_gradients: bool) -> None:
         """Outside backward. Evaluation takes no lock, and never communicates."""
-        if self._buffers.stand_ins and not self.handle.has_live_forward():
-            self._buffers.catch_up()
+        buffers = self._buffers
+        trains = with_gradients and (self.module.training or self._trains_in_eval)
+        broadcasts = trains and self.handle.forward_broadcast()[0] != 0
+        if (buffers.spared or buffers.postponed) and not self.handle.has_live_forward():
+            buffers.spared.catch_up()
+            if not broadcasts:
+                buffers.postponed.catch_up()
         if not with_gradients:
             return
         self.claims.activate()
@@ -216,12 +217,21 @@ class Engine:
             self.handle.stop_checking_replicas()
         self._structure.refresh()
         self._bare.last_forward_trained = self.module.training
-        trains = self.module.training or self._trains_in_eval
-        if trains and self.handle.forward_broadcast()[0] != 0:
+        if trains and self.options.size > 1:
+            buffers.note_forward()
+            self.optimizers.note_forward()
+        if broadcasts:
             self._begin_step()  # ranks that have joined come to the broadcast only after that
         self.handle.before_forward(trains)
         self.requests.withdraw(self)
         self.in_forward = True
+
+    def after_forward(self, reduces: bool, outputs: list[torch.Tensor]) -> None:
+        """It is also a forward of each wrapper that trains a layer of this one's module."""
+        self.handle.note_forward(reduces, outputs)
+        for lender in self.claims.lenders_to_tell():
+            lender._bare.last_forward_trained = self.module.training
+            lender.handle.note_forward(reduces, outputs)
 
     def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
         if self._hook is not None and self._hook.runs_optimizer_step():
@@ -229,40 +239,23 @@ class Engine:
         strangers = self._structure.stranger_ids
         return (
             self.claims.active
-            and any(id(p) in self.ids or id(p) in strangers for p in _parameters_in(optimizer))
+            and any(id(p) in self.ids or id(p) in strangers for p in parameters_in(optimizer))
             and self.is_open()
         )
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         self._structure.check()
-        gradients = _NO_GRADIENTS if has_closure else _NEW_GRADIENTS
-        if not has_closure and self._steps_seen.get(optimizer, 0) == self.steps:
-            has_any = self.options.main_grad or any(
-                p.grad is not None for p in _parameters_in(optimizer)
-            )
-            gradients = _UNKNOWN_GRADIENTS if has_any else _NO_GRADIENTS
-        leaves_local = self.options.sync_bare_module is False
-        if self.handle.before_optimizer_step(gradients, leaves_local):
-            self._note_local_update(optimizer)
-        self._steps_seen[optimizer] = self.steps
-        self._buffers.catch_up()
-
-    def after_optimizer_step(self) -> None:
-        self.handle.after_optimizer_step()
-
-    def _note_local_update(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._local_updates is None or not self.handle.checks_replicas():
-            return
-        ours = {id(p) for p in _parameters_in(optimizer) if p.requires_grad} & self.ids
-        # The last one is nearest to the loss, so it is the likeliest to get a gradient.
-        for name, parameter in reversed(self.claims.own.items()):
-            if id(parameter) in ours:
-                return self._local_updates.note(self.steps, name, parameter)
+        self.optimizers.before_step(optimizer, has_closure)
+        self._buffers.spared.catch_up()
 
     # What the extension calls
 
     def _is_local_pass(self, had_forward: bool) -> bool:
-        return self._group_is_gone() or self._bare.is_local(had_forward)
+        if self._group_is_gone():
+            return True
+        if is_local := self._bare.is_local(had_forward):
+            self.optimizers.note_local_pass()
+        return is_local
 
     def _begin_step(self) -> None:
         if not self._announced and self.on_step is not None:
@@ -281,11 +274,12 @@ class Engine:
         for callback in self.after_step:
             callback(reduced)
 
-    def _list_buffers(self, before_forward: bool, graph_lives: bool) -> Named:
-        options = self.options
-        if not (options.broadcasts_buffers or options.buffer_rules):
+    def _list_buffers(self, listing: int, graph_lives: bool) -> Named:
+        if not (self.options.broadcasts_buffers or self.options.buffer_rules):
             return []
-        return self._buffers.collect(options.broadcasts_buffers, not before_forward, graph_lives)
+        if listing == _BEFORE_FORWARD:
+            return self._buffers.for_forward(graph_lives)
+        return self._buffers.for_step(graph_lives, listing == _AFTER_STEP_IN_GRAPH)
 
     def _take_added_mark(self, index: int) -> bool:
         attributes = vars(self.parameters[index])

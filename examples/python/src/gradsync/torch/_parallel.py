@@ -40,8 +40,8 @@ class DistributedDataParallel(DdpSurface):
         main_grad: Sum gradients in fp32, in `param.main_grad`. `.grad` stays `None`.
         wire_dtype: Send gradients as `torch.bfloat16`, `torch.float16` or `torch.int8`.
         weighted: Allow `set_weight` any weight, and not just 0 and 1.
-        buffer_rules: "broadcast", "mean", "sum_of_changes" or "local", by a buffer's name or a
-            pattern such as "*.running_mean". The first match counts.
+        buffer_rules: "broadcast", "before_forward", "mean", "sum_of_changes" or "local", by a
+            buffer's name or a pattern such as "*.running_mean". The first match counts.
         deadline: The longest wait for other ranks, in seconds. By default the group's timeout.
         overlap: `False` keeps every bucket until backward has ended.
         shared_memory: Whether ranks on one host sum from each other's memory.
@@ -51,6 +51,8 @@ class DistributedDataParallel(DdpSurface):
         expert_groups: For parameters that only some ranks hold: by a name or a pattern such as
             "*.experts.*", the group of the ranks that hold the same ones, or `None` if none does.
     """
+
+    _postpones_buffers = False
 
     def __init__(
         self,
@@ -119,6 +121,7 @@ class DistributedDataParallel(DdpSurface):
             sync_bare_module=sync_bare_module,
             check_replicas=check_replicas,
             init_sync=init_sync,
+            postpones_buffers=self._postpones_buffers,
         )
         self._experts = Experts()
         self._experts.claim(module, expert_groups or {}, options)
@@ -240,8 +243,12 @@ class DistributedDataParallel(DdpSurface):
     def _after_forward(self, outputs: list[torch.Tensor]) -> None:
         self._experts.after_forward(outputs)
         if (engine := self._follows_forward()) is not None:
-            engine.handle.note_forward(self._reducing, outputs)
-        elif self._blueprint is not None and self._reducing and self.module.training:
+            engine.after_forward(self._reducing, outputs)
+        elif self._blueprint is not None and self._reducing:
+            if not outputs and self.module.training:  # they are hidden in some object
+                self._connect()
+            if self._engine is not None and not self._engine.closed:
+                self._engine.after_forward(True, [])
             for tensor in outputs:
                 tensor.register_hook(functools.partial(_connect_in_pass, weakref.ref(self)))
 
@@ -289,6 +296,12 @@ class DistributedDataParallel(DdpSurface):
         return _LeavingJoin(self, kwargs.get("divide_by_initial_world_size", True))
 
     # A copy connects to its peers when it is first trained, so that one rank alone can make one.
+
+    def __copy__(self) -> "DistributedDataParallel":
+        """A second name for the same wrapper."""
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__
+        return other
 
     def __getstate__(self) -> dict[str, Any]:
         blueprint = self._blueprint if self._engine is None else Blueprint.of(self._engine)

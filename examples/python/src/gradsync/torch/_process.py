@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from gradsync import _C
 from gradsync.torch._closure import WatchedClosure
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _engines: list["weakref.ref[Engine]"] = []
 _copies: list["weakref.ref[Any]"] = []
+_stepping = weakref.WeakSet[torch.optim.Optimizer]()
 
 
 def engines() -> list["Engine"]:
@@ -44,6 +47,7 @@ def _install_hooks() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_after_optimizer_step))
     # While the interpreter is whole, since Gloo's threads may need it as they end.
     atexit.register(_close_all)
+    os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def _trained_by(optimizer: torch.optim.Optimizer) -> list["Engine"]:
@@ -51,6 +55,8 @@ def _trained_by(optimizer: torch.optim.Optimizer) -> list["Engine"]:
 
 
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if optimizer in _stepping:  # a subclass has called its parent's step
+        return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     has_closure = any(map(callable, [*args[1:], *kwargs.values()]))
     for ref in _copies:
@@ -59,6 +65,7 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: 
     trained = _trained_by(optimizer)
     for engine in trained:
         engine.before_optimizer_step(optimizer, has_closure)
+    _stepping.add(optimizer)
     if not trained or not callable(closure):
         return None
     watched = WatchedClosure(closure, optimizer, trained)
@@ -68,8 +75,18 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: 
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    for engine in _trained_by(optimizer):
-        engine.after_optimizer_step()
+    _stepping.discard(optimizer)
+    for engine in engines():
+        # One that has seen no optimizer may be trained through master weights.
+        if engine.is_trained_by(optimizer) or not (engine.optimizers.any_seen or _C.in_backward()):
+            engine.handle.after_optimizer_step()
+
+
+def _leave_to_parent() -> None:
+    """In a forked child a module works alone."""
+    for engine in engines():
+        engine.closed = True
+        engine.handle.set_active(False, False)
 
 
 def _close_all() -> None:

@@ -30,6 +30,8 @@ class _KnowsEveryWrapper(abc.ABCMeta):
 class DistributedDataParallel(Wrapper, metaclass=_KnowsEveryWrapper):
     """What PyTorch's name means after `patch()`: the wrapper with that call's options."""
 
+    _postpones_buffers = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         positional = _SIGNATURE.bind_partial(self, *args).arguments
         del positional["self"]

@@ -27,6 +27,7 @@ class Claims:
         self.active = True
         self.lenders: list[Engine] = []
         """Kept alive, since they synchronise some of this module's parameters."""
+        self._borrowed: list[tuple[Engine, list[nn.Parameter]]] = []
 
         ids = set(map(id, named.values()))
         if any(ids & other.ids for other in _process.engines()):
@@ -43,6 +44,10 @@ class Claims:
             trained = [name for name, p in named.items() if id(p) in other.ids and p.requires_grad]
             if other.options.process_group is engine.options.process_group:
                 self.lenders.append(other)
+                if other not in nested:
+                    self._borrowed.append(
+                        (other, [p for p in named.values() if id(p) in other.ids])
+                    )
             elif trained:
                 raise UsageError(
                     f"{trained[0]!r} is synchronised by another wrapper, over another process "
@@ -57,6 +62,16 @@ class Claims:
                 self._rivals.add(other)
                 other.claims._rivals.add(engine)
         self._silence_rivals()
+
+    def lenders_to_tell(self) -> list["Engine"]:
+        """Those whose parameters a forward trains without passing through their wrappers."""
+        return [
+            lender
+            for lender, parameters in self._borrowed
+            if lender.claims.active
+            and not lender.closed
+            and any(p.requires_grad for p in parameters)
+        ]
 
     def has_rival_on_other_ranks(self) -> bool:
         return any(not other.closed and self._differs(other) for other in self._rivals)

@@ -37,6 +37,8 @@ class Options:
     sync_bare_module: bool | None
     check_replicas: bool
     init_sync: bool
+    postpones_buffers: bool
+    """Buffers with no rule have "before_forward"."""
 
     def __post_init__(self) -> None:
         if self.wire_dtype not in _WIRES:
@@ -136,7 +138,7 @@ class Setup:
     is_local_pass: Callable[[bool], bool]
     begin_step: Callable[[], None]
     check_pass: Callable[[], None]
-    list_buffers: Callable[[bool, bool], list[tuple[str, torch.Tensor, int]]]
+    list_buffers: Callable[[int, bool], list[tuple[str, torch.Tensor, int]]]
     while_waiting: Callable[[], None]
     count_step: Callable[[], bool]
     after_step: Callable[[bool], None]

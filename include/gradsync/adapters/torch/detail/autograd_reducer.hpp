@@ -74,10 +74,8 @@ class AutogradReducer final : public Listener {
     replicas_.turn_on(equal_at_start);
   }
 
-  [[nodiscard]] bool checks_replicas() {
-    const std::scoped_lock lock(mutex_);
-    return replicas_.is_on();
-  }
+  /// It may be called at any time.
+  [[nodiscard]] bool checks_replicas() { return replicas_.is_on(); }
 
   void stop_checking_replicas() {
     const std::scoped_lock lock(mutex_);
@@ -104,11 +102,8 @@ class AutogradReducer final : public Listener {
   [[nodiscard]] const ForwardBroadcast& forward_broadcast() const noexcept { return broadcast_; }
   [[nodiscard]] bool has_live_forward() { return control_.forwards().any(); }
 
-  /// Steps, and passes that were none.
-  [[nodiscard]] std::uint64_t passes() {
-    const std::scoped_lock lock(mutex_);
-    return progress_.passes();
-  }
+  /// Steps, and passes that were none. It may be called at any time.
+  [[nodiscard]] std::uint64_t passes() { return progress_.passes(); }
 
   /// Tells the next pass whether to reduce, and makes any pass through `outputs` count. It takes no
   /// lock that a step holds. In backward it concerns only the nested passes through `outputs`.
@@ -137,16 +132,15 @@ class AutogradReducer final : public Listener {
 
   /// Before an optimizer's step. Gradients that came from no step get one now, unless they are
   /// local by `no_sync` or by `leaves_local`. Returns whether it has left them local for the
-  /// latter.
-  bool before_optimizer_step(Gradients gradients, bool leaves_local) {
+  /// latter. `coverage` is a hash of which parameters the optimizer has.
+  bool before_optimizer_step(Gradients gradients, bool leaves_local, std::uint64_t coverage) {
     const auto lock = enter("an optimizer's step");
     table_.require_no_stray_gradient();
     const bool any = gradients != Gradients::none && table_.any_gradient();
-    const bool unsynced = any && (gradients == Gradients::unknown || progress_.had_local_pass()) &&
-                          control_.reducing() && !progress_.accumulated() && reducer_.size() > 1 &&
-                          !capture_.used() && !capture_.is_wanted();
+    const bool unsynced =
+        any && expects_step() && (gradients == Gradients::unknown || has_local_gradients());
     if (unsynced && !leaves_local &&
-        unsynced_.claim_step(progress_.had_forward() || progress_.had_local_pass())) {
+        unsynced_.claim_step(progress_.had_forward() || progress_.had_local_pass(), coverage)) {
       (void)step_without_pass(Stage::finish);
     }
     progress_.note_optimizer_step(any);
@@ -154,9 +148,16 @@ class AutogradReducer final : public Listener {
     return unsynced && leaves_local;
   }
 
-  void after_optimizer_step() {
+  /// Whether a local pass has left gradients that the user has not asked to stay local.
+  [[nodiscard]] bool has_local_gradients() {
     const std::scoped_lock lock(mutex_);
-    if (!in_pass() && !capture_.is_wanted()) replicas_.after_optimizer_step();
+    return expects_step() && progress_.had_local_pass() && unsynced_.any_left_by_local_pass();
+  }
+
+  /// It does nothing while another thread is in a step.
+  void after_optimizer_step() {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock && !in_pass() && !capture_.is_wanted()) replicas_.after_optimizer_step();
   }
 
   void set_weight(double weight) {
@@ -288,6 +289,11 @@ class AutogradReducer final : public Listener {
   void finish_what_threw() {
     end_orphaned_pass();
     finisher_.complete();
+  }
+
+  [[nodiscard]] bool expects_step() const {
+    return control_.reducing() && !progress_.accumulated() && reducer_.size() > 1 &&
+           !capture_.used() && !capture_.is_wanted();
   }
 
   [[nodiscard]] bool trains() const override { return table_.any_trained(); }

@@ -11,8 +11,9 @@ namespace gradsync::detail::autograd {
 
 /// Which buffers are asked for.
 enum class Listing : std::uint8_t {
-  before_forward,  ///< Those under the default rule.
-  after_step,      ///< All that are not local.
+  before_forward,       ///< Those under the default rule.
+  after_step,           ///< All that are not local.
+  after_step_in_graph,  ///< The same while a CUDA graph exists, which needs them in place.
 };
 
 /// What an `AutogradReducer` asks of the code that holds it: the Python wrapper, or

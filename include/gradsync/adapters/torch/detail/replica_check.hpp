@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -88,7 +89,8 @@ class ReplicaCheck {
     if (has(flag::check_is_off)) turn_off();
     if (!on_) return nullptr;
     // Local SGD. Its optimizers' states differ, so the replicas may part again after averaging.
-    if (has(flag::updated_locally) && !has(flag::did_not_update_locally)) lenient_for_ = 100;
+    if (has(flag::updated_locally) && !has(flag::did_not_update_locally))
+      lenient_for_ = shares_.size() + 2;
     awaits_digests_ = has(flag::sample_not_ready);
     if (awaits_digests_) return nullptr;
     const std::vector<at::Tensor> sampled = std::move(values_);
@@ -176,7 +178,7 @@ class ReplicaCheck {
   bool moved_while_accumulating_ = false;
 
   // These follow from the combined records, so they are the same on every rank.
-  bool on_ = false;
+  std::atomic<bool> on_ = false;
   std::size_t share_ = 0;
   std::size_t lenient_for_ = 0;  ///< Comparisons in which a difference counts as deliberate.
   std::size_t pause_ = 0;        ///< Steps without a sample.

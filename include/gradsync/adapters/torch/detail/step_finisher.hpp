@@ -104,8 +104,8 @@ class StepFinisher {
     const auto& list = settings_.front_end.list_buffers;
     buffers_.clear();
     if (list && ending != Stage::abandon && pass_.reducer->size() > 1) {
-      // A CUDA graph needs them in place.
-      buffers_ = list(Listing::after_step, graph_lives_ && !parts_.capture.used());
+      buffers_ = parts_.capture.used() ? list(Listing::after_step_in_graph, false)
+                                       : list(Listing::after_step, graph_lives_);
     }
     AdapterNote note{fingerprint_of(buffers_), parts_.overlap.before_finish()};
     if (std::ranges::any_of(buffers_, &NamedTensor::by_default)) {

@@ -4,6 +4,7 @@
 #include <exception>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "gradsync/adapters/torch/detail/note_flags.hpp"
 #include "gradsync/adapters/torch/detail/parameter_table.hpp"
@@ -18,11 +19,26 @@ class UnsyncedGradients {
  public:
   explicit UnsyncedGradients(ParameterTable& table) : table_(table) {}
 
-  void after_local_pass() { versions_ = sum_of_versions(); }
+  void after_local_pass() {
+    versions_ = sum_of_versions();
+    left_.clear();
+    for (const ParameterTable::Entry& entry : table_.entries())
+      left_.push_back(ParameterTable::shown(entry).unsafeGetTensorImpl());
+  }
+
+  /// Not so if the user has put the gradients from before it back.
+  [[nodiscard]] bool any_left_by_local_pass() const {
+    for (std::size_t i = 0; i < left_.size(); ++i) {
+      const at::Tensor gradient = ParameterTable::shown(table_.entries()[i]);
+      if (gradient.defined() && gradient.unsafeGetTensorImpl() == left_[i]) return true;
+    }
+    return false;
+  }
 
   /// Makes the next step such a one. Returns false, and does not, if the gradients are all zero and
   /// not `computed`: that is how libraries make an optimizer allocate its state, on any rank.
-  bool claim_step(bool computed) {
+  /// `coverage` stands for the optimizer's parameters: ranks that differ in it have sharded it.
+  bool claim_step(bool computed, std::uint64_t coverage) {
     Hash hash;
     for (const ParameterTable::Entry& entry : table_.entries()) {
       const at::Tensor gradient = ParameterTable::shown(entry);
@@ -32,7 +48,8 @@ class UnsyncedGradients {
       computed = computed || norm != 0;
       hash.add(same_bits<std::uint64_t>(norm));
     }
-    if (computed) claim_ = {hash.value(), sum_of_versions() != versions_};
+    const bool edited = sum_of_versions() != versions_;
+    if (computed) claim_ = {edited ? hash.value() : coverage, edited};
     return computed;
   }
 
@@ -56,8 +73,13 @@ class UnsyncedGradients {
               "another ran a backward pass. For a local update, use no_sync()."),
           {step}));
     }
-    if ((note.flags & flag::gradients_edited) == 0 || !note.values_differ[note_value::gradients]) {
-      return nullptr;
+    if (!note.values_differ[note_value::gradients]) return nullptr;
+    if ((note.flags & flag::gradients_edited) == 0) {
+      return std::make_exception_ptr(UsageError(
+          cat("step ", step, ": optimizers that hold different parameters on each rank were about ",
+              "to step on gradients that gradsync never synchronised. If the loop has reduced ",
+              "them itself, step under no_sync() or pass sync_bare_module=False."),
+          {step}));
     }
     return std::make_exception_ptr(UsageError(
         cat("step ", step, ": an optimizer was about to step on gradients that were never ",
@@ -83,7 +105,8 @@ class UnsyncedGradients {
   }
 
   ParameterTable& table_;
-  std::int64_t versions_ = 0;  ///< As the last local pass left them.
+  std::int64_t versions_ = 0;      ///< As the last local pass left them.
+  std::vector<const void*> left_;  ///< Which tensors they were.
   std::optional<Claim> claim_;
 };
 
