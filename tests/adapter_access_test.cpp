@@ -46,6 +46,19 @@ TEST_CASE("an adapter's note travels with the step record, and it shares the red
   });
 }
 
+TEST_CASE("a note's values are compared only among the ranks that give them") {
+  run_threads(3, [](Threads end) {
+    Reducer reducer(letters(1), std::move(end));
+    AdapterAccess access(reducer);
+    AdapterNote note;
+    if (reducer.rank() > 0) note.values = {7, static_cast<std::uint64_t>(reducer.rank())};
+    access.set_note(note);
+    plain_step(reducer);
+    CHECK_FALSE(access.combined_note().values_differ[0]);
+    CHECK(access.combined_note().values_differ[1]);
+  });
+}
+
 TEST_CASE("a stable place that an adapter launches before it is final abandons the step") {
   run_threads(2, [](Threads end) {
     Reducer reducer(letters(1), std::move(end), {.launch = Launch::manual});

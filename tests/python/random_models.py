@@ -78,7 +78,8 @@ class Pass:
     throws_after: int | None = None
 
     def loss(self, r, models):
-        x = r.batch(self.seed).requires_grad_()
+        device = next(models[0].parameters()).device  # backward has no default one
+        x = r.batch(self.seed).to(device, non_blocking=True).requires_grad_()
         for position, (which, wrapped, route) in enumerate(self.calls):
             if position == self.throws_after:
                 x = boom(x)

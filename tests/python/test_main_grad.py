@@ -157,6 +157,19 @@ def test_a_grad_that_is_assigned_in_backward_goes_to_the_main_grad(r):
     assert model.module.b.bias.grad is None
 
 
+@on_ranks(2)
+def test_a_grad_that_is_assigned_between_passes_counts_unless_it_copies_a_result(r):
+    model, twin = r.pair(Net(lambda m, x: m.a(x), a=linear(), b=linear()), main_grad=True)
+    for one, net in ((model, model.module), (twin, twin)):
+        net.a.bias.grad, net.b.bias.grad = r.batch(1, D), r.batch(2, D)
+        loss(one(r.batch(0))).backward()
+    r.assert_reduced(model, twin, get=main_grad)
+    model.module.a.bias.grad = model.module.a.bias.main_grad.clone()
+    for one in (model, twin):
+        loss(one(r.batch(3))).backward()
+    r.assert_reduced(model, twin, get=main_grad)
+
+
 @on_ranks(1)
 def test_other_parameters_keep_main_grad_as_an_ordinary_attribute(r):
     model = r.wrap(linear(), main_grad=True)

@@ -20,10 +20,12 @@ def test_a_pass_is_a_step_if_any_pass_inside_it_synchronises(r):
     model, twin = r.pair(mlp())
 
     def replay(one, flags):
+        batches = [r.batch(seed) for seed in range(len(flags))]
+
         def hook(_gradient):
-            for seed, quiet in enumerate(flags):
+            for x, quiet in zip(batches, flags, strict=True):
                 with torch.enable_grad(), no_sync(one, quiet):
-                    loss(one(r.batch(seed))).backward()
+                    loss(one(x)).backward()
 
         stub = torch.zeros((), requires_grad=True)
         stub.register_hook(hook)

@@ -110,7 +110,8 @@ def count(work):
 
 def count_wrapper(case, rank):
     module = Synthetic(case, rank)
-    model = DistributedDataParallel(module, init_sync=False, **OPTIONS.get(case.form, {}))
+    options = OPTIONS.get(case.form, {})
+    model = DistributedDataParallel(module, init_sync=False, check_replicas=False, **options)
     step(model)
     step(model)
     counts = count(lambda: step(model, late=True))
@@ -176,7 +177,28 @@ def test_the_gradients_of_pytorchs_own_layers_are_copied_a_bucket_at_a_time(r):
         return count(backward).launches
 
     x = r.batch(0)
-    assert launches(DistributedDataParallel(ranks.mlp())) == launches(ranks.mlp()) + 2
+    model = DistributedDataParallel(ranks.mlp(), check_replicas=False)
+    assert launches(model) == launches(ranks.mlp()) + 2
+
+
+@ranks.on_ranks(2)
+def test_the_replica_check_reads_a_share_of_the_parameters_and_waits_for_nothing(r):
+    def counts(check_replicas):
+        model = DistributedDataParallel(nn.Linear(1024, 1024), check_replicas=check_replicas)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def train():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        return [count(train) for _ in range(4)][-1]
+
+    x = r.batch(0, 1, 1024)
+    off, on = counts(False), counts(True)
+    assert on.read - off.read == pytest.approx(4 * 1024 * 1025 / 24, abs=30_000)  # partial sums
+    assert on.launches - off.launches == 3
+    assert (on.waits, on.calls, on.sent) == (off.waits, off.calls, off.sent)
 
 
 def test_the_manual_has_these_counts():

@@ -172,7 +172,11 @@ class Engine:
         named: Named = [
             (n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)
         ]
-        named += [(f"{self._names[i]}'s master", m, BROADCAST) for i, m in self.masters.items()]
+        named += [
+            (f"{self._names[i]}'s master", master, BROADCAST)
+            for i, master in self.masters.items()
+            if master.dtype != self.parameters[i].dtype  # or the two share their memory
+        ]
         if self.handle.checks_replicas():  # or a rank that has joined would drift from here on
             named += [(name, state, DEFAULT) for name, state in self.optimizers.states()]
         self.handle.broadcast(plain_parts(named) + self._buffers.everything(with_buffers), root)

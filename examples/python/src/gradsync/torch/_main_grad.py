@@ -90,7 +90,7 @@ class MasterWeights:
             raise UsageError("MasterWeights needs a module that is wrapped with main_grad=True.")
         self._versions = {name: pair[0]._version for name, pair in self._pairs.items()}
         for parameter, master in self._pairs.values():
-            if (owner := _owner_of(parameter)) and master.dtype != parameter.dtype:
+            if owner := _owner_of(parameter):
                 owner[0].masters[owner[1]] = master
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -123,7 +123,7 @@ class MasterWeights:
             master.grad = None
             self._versions[name] = parameter._version
         for engine in engines:
-            engine.after_optimizer_step()
+            engine.handle.after_optimizer_step()
 
     def _check(self) -> "set[Engine]":
         """Returns the engines of the parameters."""

@@ -92,7 +92,8 @@ class Optimizers:
     def states(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Their state for the wrapper's parameters, under names that are alike on all ranks."""
         for optimizer in self._steps_seen:
-            for name, parameter in self._engine.claims.own.items():
-                for key, value in optimizer.state.get(parameter, {}).items():
+            for index, (name, parameter) in enumerate(self._engine.claims.own.items()):
+                stepped = self._engine.masters.get(index, parameter)
+                for key, value in optimizer.state.get(stepped, {}).items():
                     if type(value) is torch.Tensor and value.layout == torch.strided:
                         yield f"{type(optimizer).__name__}'s {key} of {name}", value

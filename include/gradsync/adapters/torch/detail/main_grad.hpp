@@ -40,7 +40,8 @@ class MainGrad final : public Gradient {
   }
 
   void begin_pass() override {
-    parameter_.mutable_grad().reset();  // at most a copy that was made for an optimizer
+    // Beside a step's result, `.grad` is a copy of it for an optimizer. Otherwise it is new.
+    if (std::exchange(has_result_, false)) parameter_.mutable_grad().reset();
     if (for_good_) (void)lend();
   }
 
@@ -75,13 +76,15 @@ class MainGrad final : public Gradient {
   }
 
   void publish() override {
-    if (!memory_.take_result()) discard();
+    has_result_ = memory_.take_result();
+    if (!has_result_) discard();
   }
 
   void discard() override {
     memory_.note_dropped();
     side_.reset();
     parameter_.mutable_grad().reset();
+    has_result_ = false;
     unsent_ = Unsent::none;
     lent_ = false;
   }
@@ -117,6 +120,7 @@ class MainGrad final : public Gradient {
   Unsent unsent_ = Unsent::none;
   bool lent_ = false;
   bool for_good_ = false;
+  bool has_result_ = false;
 };
 
 }  // namespace gradsync::detail::autograd
