@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from gradsync.errors import UsageError
 
@@ -60,7 +61,7 @@ def store_of(group: Any) -> Any:
 def private_store(group: Any) -> Any:
     """Keys that only this wrapper's peers share. Each rank must ask once for each wrapper."""
     number = next(_wrappers_made.setdefault(group, itertools.count()))
-    return dist.PrefixStore(f"gradsync/wrapper/{number}", store_of(group))
+    return PrefixStore(f"gradsync/wrapper/{number}", store_of(group))
 
 
 def global_ranks(group: Any) -> list[int]:
