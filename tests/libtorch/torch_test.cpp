@@ -155,8 +155,9 @@ DOCTEST_TEST_CASE("errors leave backward as gradsync's own types") {
   DOCTEST_CHECK_THROWS_WITH_AS(TorchReducer(model, Threads()), doctest::Contains("another reducer"),
                                gradsync::UsageError);
   model.dead.set_data(torch::zeros({2}, torch::kDouble));
-  DOCTEST_CHECK_THROWS_WITH_AS(model.loss(1).backward(), doctest::Contains("'dead' has changed"),
-                               gradsync::UsageError);
+  model.loss(1).backward();  // which gives it no gradient
+  DOCTEST_CHECK_THROWS_WITH_AS((model.loss(1) + model.dead.sum()).backward(),
+                               doctest::Contains("'dead' has changed"), gradsync::UsageError);
 }
 
 DOCTEST_TEST_CASE("a function that connects no c10d group is refused") {
