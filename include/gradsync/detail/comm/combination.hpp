@@ -46,11 +46,10 @@ inline std::optional<double> combine_numbers(std::span<const std::uint64_t> word
     if (word == 0) continue;
     const auto value = same_bits<double>(~word);
     if (is_nan_bits(~word)) return value;
-    if (given++ == 0) {
-      result = value;
-    } else if (how == Combine::sum || how == Combine::mean) {
+    const bool first = given++ == 0;
+    if (!first && (how == Combine::sum || how == Combine::mean)) {
       result += value;
-    } else if (how == Combine::min ? value < result : value > result) {
+    } else if (first || (how == Combine::min ? value < result : value > result)) {
       result = value;
     }
   }
