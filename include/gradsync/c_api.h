@@ -81,7 +81,8 @@ const gradsync_error* gradsync_last_error(void);
  * of its own, so the ranks must build their reducers in one order. One thread at a time uses it. */
 typedef struct gradsync_backend gradsync_backend;
 
-/** Its reducers go on working. NULL is allowed, as in the other destroy functions. */
+/** Its reducers go on working. NULL is allowed, as in the other destroy functions. It does nothing
+ * to the backend that a `gradsync_rank_main` borrows. */
 void gradsync_backend_destroy(gradsync_backend* backend);
 /** -1 for NULL. */
 int gradsync_backend_rank(const gradsync_backend* backend);
@@ -346,7 +347,8 @@ gradsync_status gradsync_slot_commit(gradsync_reducer* reducer, const gradsync_s
 gradsync_status gradsync_slot_drop(gradsync_reducer* reducer, const gradsync_slot* slot);
 
 /** The flat gradient block of the parameters with `in_block`: zeroed, of the accumulation type, and
- * at one address while the reducer lives. Each of them is a stable place. */
+ * at one address while the reducer lives. Each of them is a stable place. It is a usage error if
+ * there is none. */
 gradsync_status gradsync_block(const gradsync_reducer* reducer, gradsync_view* block);
 /** Makes another parameter's gradient memory a stable place, for kernels that only add. */
 gradsync_status gradsync_place(gradsync_reducer* reducer, size_t id, void* stream,

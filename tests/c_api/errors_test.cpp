@@ -1,4 +1,5 @@
 #include <array>
+#include <cstdint>
 #include <cstring>
 #include <latch>
 
@@ -112,6 +113,9 @@ TEST_CASE("bad arguments are refused by name, and change nothing") {
     refused(gradsync_reducer_create(backend, nullptr, nullptr, nullptr), "'reducer' is NULL");
     refused(gradsync_finish(nullptr, nullptr), "'reducer' is NULL");
     CHECK(gradsync_rank(nullptr) == -1);
+    gradsync_backend* mpi = nullptr;
+    const bool with_mpi = (gradsync_features() & GRADSYNC_WITH_MPI) != 0;
+    refused(gradsync_backend_mpi(nullptr, &mpi), with_mpi ? "gradsync_mpi_start" : "without MPI");
 
     const Reducer reducer(backend, sized<gradsync_options>(), model);
     CHECK(gradsync_parameter_name(reducer, 2) == nullptr);
@@ -136,6 +140,97 @@ TEST_CASE("bad arguments are refused by name, and change nothing") {
   });
 }
 
+TEST_CASE("a handle of another kind is refused, as a language without types may pass one") {
+  on_threads(1, [](gradsync_backend* backend, int /*rank*/) {
+    const Model model;
+    const Reducer reducer(backend);
+    auto* no_reducer = reinterpret_cast<gradsync_reducer*>(backend);
+    auto* no_backend = reinterpret_cast<gradsync_backend*>(model.handle);
+    auto* no_model = reinterpret_cast<gradsync_model*>(reducer.handle);
+    gradsync_reducer* none = nullptr;
+    refused(gradsync_finish(no_reducer, nullptr), "'reducer' is not a gradsync_reducer");
+    refused(gradsync_reducer_create(no_backend, nullptr, nullptr, &none), "not a gradsync_backend");
+    refused(gradsync_reducer_create(backend, no_model, nullptr, &none), "not a gradsync_model");
+    auto nccl = sized<gradsync_nccl_options>();
+    nccl.host = no_backend;
+    gradsync_backend* on_gpu = nullptr;
+    refused(gradsync_backend_nccl(&nccl, &on_gpu), "'host' is not a gradsync_backend");
+    CHECK(gradsync_rank(no_reducer) == -1);
+    CHECK(gradsync_backend_size(no_backend) == -1);
+    gradsync_reducer_destroy(no_reducer);
+    gradsync_backend_destroy(no_backend);
+    gradsync_model_destroy(no_model);
+    gradsync_backend_destroy(backend);  // it is only borrowed
+    CHECK(mean_of_ranks(backend) == 0);
+  });
+}
+
+TEST_CASE("a length of -1, a misaligned gradient and a block that does not exist are refused") {
+  on_threads(1, [](gradsync_backend* backend, int /*rank*/) {
+    const Reducer reducer(backend);
+    std::array<double, width> values{};
+    refused(gradsync_all_reduce(reducer, values.data(), SIZE_MAX, GRADSYNC_SUM), "'values' has");
+    refused(gradsync_broadcast(reducer, values.data(), SIZE_MAX, 0), "'data' has");
+    refused(gradsync_restore_state(reducer, values.data(), SIZE_MAX, 0, nullptr), "'saved' has");
+    const char* odd = reinterpret_cast<const char*>(values.data()) + 1;
+    refused(gradsync_add(reducer, 0, odd, width, GRADSYNC_F32, nullptr), "not aligned");
+    auto block = sized<gradsync_view>();
+    refused(gradsync_block(reducer, &block), "Set in_block");
+  });
+}
+
+TEST_CASE("gradient memory may touch the values, but not overlap them") {
+  on_threads(1, [](gradsync_backend* backend, int /*rank*/) {
+    std::vector<float> memory(3 * width);
+    for (const std::int64_t at : {0, 1, 256, 511, 512}) {
+      gradsync_parameter a = tensor("a");
+      gradsync_parameter b = tensor("b");
+      a.data = memory.data() + width;
+      b.gradient = memory.data() + at;
+      const Model model{a, b};
+      gradsync_reducer* reducer = nullptr;
+      const auto status = gradsync_reducer_create(backend, model.handle, nullptr, &reducer);
+      if (at == 0 || at == 2 * width) {
+        OK(status);
+      } else {
+        refused(status, "'b' has gradient memory that overlaps the values of 'a'");
+      }
+      gradsync_reducer_destroy(reducer);
+    }
+  });
+}
+
+TEST_CASE("a slot goes back only to its own reducer") {
+  on_threads(1, [](gradsync_backend* backend, int /*rank*/) {
+    const Reducer first(backend);
+    const Reducer second(backend);
+    auto mine = sized<gradsync_slot>();
+    auto other = sized<gradsync_slot>();
+    OK(gradsync_slot_open(first, 0, nullptr, &mine));
+    OK(gradsync_slot_open(second, 0, nullptr, &other));
+    refused(gradsync_slot_commit(second, &mine), "another reducer");
+    OK(gradsync_slot_drop(first, &mine));
+    OK(gradsync_slot_drop(second, &other));
+  });
+}
+
+TEST_CASE("there is no report until a step has ended") {
+  on_threads(1, [](gradsync_backend* backend, int /*rank*/) {
+    auto options = sized<gradsync_options>();
+    options.unused = GRADSYNC_UNUSED_FORBID;
+    const Reducer reducer(backend, options);
+    auto report = sized<gradsync_report>();
+    const char* text = nullptr;
+    double value = 0;
+    refused(gradsync_wait(reducer, nullptr), "no start_finish");
+    refused(gradsync_get_report(reducer, &report), "no step has ended");
+    refused(gradsync_explain(reducer, &text), "no step has ended");
+    refused(gradsync_get_metric(reducer, 0, &value, nullptr), "no step has ended");
+    fails(gradsync_finish(reducer, nullptr), GRADSYNC_ERROR_UNUSED_PARAMETER);
+    CHECK(reducer.report().outcome == GRADSYNC_OUTCOME_REJECTED);
+  });
+}
+
 TEST_CASE("a struct of a later release works until it sets a new field") {
   on_threads(1, [](gradsync_backend* backend, int /*rank*/) {
     struct {
@@ -155,6 +250,7 @@ TEST_CASE("a struct of a later release works until it sets a new field") {
       std::array<std::int64_t, 2> later{7, 7};
     } report;
     report.known.struct_size = sizeof(gradsync_report) + 8;
+    OK(gradsync_finish(reducer, nullptr));
     OK(gradsync_get_report(reducer, &report.known));
     CHECK(report.later == std::array<std::int64_t, 2>{0, 7});
     CHECK(report.known.struct_size == sizeof(gradsync_report) + 8);

@@ -10,6 +10,8 @@
 
 #include "gradsync/c_api.h"
 #include "gradsync/c_api/errors.hpp"
+#include "gradsync/c_api/handle_tag.hpp"
+#include "gradsync/core/parameter.hpp"
 
 namespace gradsync::detail::c {
 
@@ -20,6 +22,11 @@ namespace gradsync::detail::c {
 template <class T>
 T& required(T* pointer, const char* name) {
   if (pointer == nullptr) refuse_null(name);
+  if constexpr (requires { kind_of(pointer); }) {
+    if (!is_handle(pointer)) {
+      throw UsageError(cat("the argument ", quote(name), " is not a ", kind_of(pointer).name, "."));
+    }
+  }
   return *pointer;
 }
 
@@ -27,6 +34,10 @@ T& required(T* pointer, const char* name) {
 template <class T>
 std::span<T> array_of(T* first, std::size_t count, const char* name) {
   if (first == nullptr && count > 0) refuse_null(name);
+  if (count > limits::total_bytes / sizeof(T)) {
+    throw UsageError(cat("the argument ", quote(name), " has a length of ", count,
+                         ", which no array has. Was it negative?"));
+  }
   return {first, count};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 
 #include "gradsync/backend/any.hpp"
 #include "gradsync/c_api.h"
+#include "gradsync/c_api/handle_tag.hpp"
 
 namespace gradsync::detail::c {
 
@@ -38,5 +40,7 @@ struct gradsync_backend {
   explicit gradsync_backend(std::function<gradsync::backend::Any()> make)
       : source(std::make_shared<gradsync::detail::c::BackendSource>(std::move(make))) {}
 
+  std::uint64_t tag = gradsync::detail::c::kind_of(this).tag;
   std::shared_ptr<gradsync::detail::c::BackendSource> source;
+  bool borrowed = false;  ///< By a `gradsync_rank_main`, which cannot destroy it.
 };

@@ -23,6 +23,7 @@ inline std::unique_ptr<gradsync_backend> handle_of(const std::shared_ptr<ThreadR
 inline void run_rank(gradsync_rank_main rank_main, gradsync_backend& backend, void* context) {
   LastError& last = LastError::of_this_thread();
   last.clear();  // a forked rank has its parent's
+  backend.borrowed = true;
   const int result = rank_main(&backend, context);
   if (result == 0) return;
   if (result == last.shown().status) std::rethrow_exception(last.exception());
@@ -32,14 +33,16 @@ inline void run_rank(gradsync_rank_main rank_main, gradsync_backend& backend, vo
 
 extern "C" {
 
-void gradsync_backend_destroy(gradsync_backend* backend) { delete backend; }
+void gradsync_backend_destroy(gradsync_backend* backend) {
+  if (is_handle(backend) && !backend->borrowed) delete backend;
+}
 
 int gradsync_backend_rank(const gradsync_backend* backend) {
-  return backend == nullptr ? -1 : backend->source->rank();
+  return is_handle(backend) ? backend->source->rank() : -1;
 }
 
 int gradsync_backend_size(const gradsync_backend* backend) {
-  return backend == nullptr ? -1 : backend->source->size();
+  return is_handle(backend) ? backend->source->size() : -1;
 }
 
 gradsync_status gradsync_run_threads(int ranks, gradsync_rank_main rank_main, void* context) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -62,6 +63,7 @@ struct gradsync_model {
     return all;
   }
 
+  std::uint64_t tag = gradsync::detail::c::kind_of(this).tag;
   std::vector<std::vector<gradsync::ParamId>> groups;
   std::vector<gradsync::Metric> metrics;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -13,7 +14,8 @@
 namespace gradsync::detail::c {
 
 /// Keeps the `Slot`s that a C caller has open: one at most for each parameter, so that opening one
-/// allocates nothing. A ticket tells a slot from the parameter's earlier ones.
+/// allocates nothing. A ticket tells a slot from the parameter's earlier ones, and from those of
+/// other reducers.
 class OpenSlots {
  public:
   explicit OpenSlots(ReducerBase& reducer)
@@ -45,9 +47,10 @@ class OpenSlots {
     Entry& entry = entries_[shown.id];
     if (!entry.slot || entry.ticket != shown.ticket) {
       const std::string& name = reducer_.parameters()[shown.id].name;
-      throw UsageError(
-          cat(quote(name), " has a slot that was committed, dropped or abandoned before."),
-          {.parameters = {name}});
+      throw UsageError(cat(quote(name),
+                           " has a slot that was committed, dropped or abandoned before, or that "
+                           "is from another reducer."),
+                       {.parameters = {name}});
     }
     Slot slot = std::move(*entry.slot);
     entry.slot.reset();
@@ -63,7 +66,7 @@ class OpenSlots {
   ReducerBase& reducer_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
-  std::uint64_t tickets_ = 0;
+  static inline std::atomic<std::uint64_t> tickets_ = 0;
 };
 
 }  // namespace gradsync::detail::c

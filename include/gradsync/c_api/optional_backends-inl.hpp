@@ -27,6 +27,9 @@ using BackendHandle = std::unique_ptr<gradsync_backend>;
 
 #if GRADSYNC_C_MPI
 inline BackendHandle mpi_handle(const gradsync_mpi_options& given) {
+  if (!mpi_is_running()) {
+    throw UsageError("MPI is not running. Call gradsync_mpi_start or MPI_Init_thread first.");
+  }
   backend::MpiOptions options{.native_all_reduce = given.native_all_reduce != 0};
   if (given.chunk_bytes != 0) options.chunk_bytes = given.chunk_bytes;
   MPI_Comm comm = MPI_COMM_WORLD;
@@ -113,6 +116,7 @@ gradsync_status gradsync_backend_nccl(const gradsync_nccl_options* options,
     if ((given.host ? 1 : 0) + (given.communicator ? 1 : 0) + (given.id_file ? 1 : 0) != 1) {
       throw UsageError("NCCL needs exactly one of host, communicator and id_file.");
     }
+    if (given.host != nullptr) required(given.host, "host");
     return std::make_unique<gradsync_backend>(nccl_maker(given));
   });
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <utility>
@@ -20,15 +21,26 @@ struct gradsync_reducer {
 
   /// Completes a step. The next one's communication thread may write what it notes here.
   void wait(gradsync::Stream stream) {
-    reducer.wait(stream);
+    try {
+      reducer.wait(stream);
+    } catch (const gradsync::UnusedParameterError&) {
+      has_report = true;
+      throw;
+    } catch (const gradsync::DriftError&) {
+      has_report = true;
+      throw;
+    }
+    has_report = true;
     last_rank_with_data = gradsync::AdapterAccess(reducer).last_rank_with_data();
   }
 
+  std::uint64_t tag = gradsync::detail::c::kind_of(this).tag;
   Inner reducer;
   std::shared_ptr<gradsync::Trace> trace;
   gradsync::Collectives collectives{reducer};
   gradsync::detail::c::OpenSlots slots{reducer};
   int last_rank_with_data = 0;
+  bool has_report = false;  ///< A step has ended.
   // The last of each that was given to the caller
   std::string text;
   std::vector<std::byte> saved;

@@ -10,6 +10,11 @@
 
 namespace gradsync::detail::c {
 
+inline const StepReport& last_report(const gradsync_reducer& handle) {
+  if (!handle.has_report) throw UsageError("no step has ended yet. Call gradsync_finish first.");
+  return handle.reducer.report();
+}
+
 inline void require_index(const char* what, std::size_t index, std::size_t count) {
   if (index < count) return;
   throw UsageError(
@@ -19,9 +24,9 @@ inline void require_index(const char* what, std::size_t index, std::size_t count
 extern "C" {
 
 gradsync_status gradsync_get_report(const gradsync_reducer* reducer, gradsync_report* report) {
-  return on_reducer(reducer, [&](const ReducerBase& on) {
-    const StepReport& last = on.report();
+  return status_of([&] {
     fill_struct(report, [&] {
+      const StepReport& last = last_report(required(reducer, "reducer"));
       return gradsync_report{.struct_size = 0,
                              .step = last.step,
                              .outcome = static_cast<int>(last.outcome),
@@ -47,9 +52,10 @@ gradsync_status gradsync_get_report(const gradsync_reducer* reducer, gradsync_re
 
 gradsync_status gradsync_get_bucket(const gradsync_reducer* reducer, size_t index,
                                     gradsync_bucket_report* bucket) {
-  return on_reducer(reducer, [&](const ReducerBase& on) {
-    require_index("bucket", index, on.report().buckets.size());
-    const BucketReport& one = on.report().buckets[index];
+  return status_of([&] {
+    const StepReport& last = last_report(required(reducer, "reducer"));
+    require_index("bucket", index, last.buckets.size());
+    const BucketReport& one = last.buckets[index];
     fill_struct(bucket, [&] {
       return gradsync_bucket_report{0, one.bytes_sent, one.time.count(), one.overlapped ? 1 : 0,
                                     one.held_by ? static_cast<std::int64_t>(*one.held_by) : -1};
@@ -59,9 +65,10 @@ gradsync_status gradsync_get_bucket(const gradsync_reducer* reducer, size_t inde
 
 gradsync_status gradsync_get_metric(const gradsync_reducer* reducer, size_t index, double* value,
                                     int* given) {
-  return on_reducer(reducer, [&](const ReducerBase& on) {
-    require_index("metric", index, on.report().metrics.size());
-    const std::optional<double>& metric = on.report().metrics[index];
+  return status_of([&] {
+    const StepReport& last = last_report(required(reducer, "reducer"));
+    require_index("metric", index, last.metrics.size());
+    const std::optional<double>& metric = last.metrics[index];
     required(value, "value") = metric.value_or(std::numeric_limits<double>::quiet_NaN());
     if (given != nullptr) *given = metric ? 1 : 0;
   });
@@ -70,6 +77,7 @@ gradsync_status gradsync_get_metric(const gradsync_reducer* reducer, size_t inde
 gradsync_status gradsync_explain(gradsync_reducer* reducer, const char** text) {
   return on_reducer(reducer, [&](const ReducerBase& on) {
     required(text, "text");
+    last_report(*reducer);
     reducer->text = on.explain();
     *text = reducer->text.c_str();
   });

@@ -2,20 +2,60 @@
 
 // The C functions that describe a model and build its reducer.
 
+#include <algorithm>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "gradsync/c_api/backend_handle.hpp"
 #include "gradsync/c_api/reducer_handle.hpp"
 
 namespace gradsync::detail::c {
+
+/// Clearing a gradient that lies in some parameter's values would zero those. The shapes are valid.
+inline void require_gradients_apart(std::span<const Parameter> parameters,
+                                    const precision::Any& precision) {
+  struct Range {
+    std::uintptr_t begin = 0;
+    std::uintptr_t end = 0;
+    const Parameter* parameter = nullptr;
+    bool gradient = false;
+  };
+  std::vector<Range> ranges;
+  for (const Parameter& one : parameters) {
+    const auto note = [&](const void* data, DType dtype, bool gradient) {
+      if (data == nullptr || one.count() == 0) return;
+      const auto begin = reinterpret_cast<std::uintptr_t>(data);
+      ranges.push_back({begin, begin + (one.count() * size_of(dtype)), &one, gradient});
+    };
+    note(one.data, one.dtype, false);
+    note(one.gradient, precision.accumulation_type(one.dtype), true);
+  }
+  std::ranges::sort(ranges, {}, &Range::begin);
+  Range values;  // of each kind, the one that ends last so far
+  Range gradient;
+  for (const Range& range : ranges) {
+    Range& last = range.gradient ? gradient : values;
+    if (range.end > last.end) last = range;
+    if (range.begin >= std::min(values.end, gradient.end)) continue;
+    throw UsageError(
+        cat(quote(gradient.parameter->name), " has gradient memory that overlaps the values of ",
+            quote(values.parameter->name), "."),
+        {.parameters = {gradient.parameter->name}});
+  }
+}
+
 extern "C" {
 
 gradsync_status gradsync_model_create(gradsync_model** model) {
   return create(model, "model", [] { return std::make_unique<gradsync_model>(); });
 }
 
-void gradsync_model_destroy(gradsync_model* model) { delete model; }
+void gradsync_model_destroy(gradsync_model* model) {
+  if (is_handle(model)) delete model;
+}
 
 gradsync_status gradsync_model_add(gradsync_model* model, const gradsync_parameter* parameter,
                                    size_t* id) {
@@ -54,7 +94,7 @@ gradsync_status gradsync_reducer_create(gradsync_backend* backend, const gradsyn
                                         gradsync_reducer** reducer) {
   return create(reducer, "reducer", [&] {
     const gradsync_model empty;
-    const gradsync_model& described = model == nullptr ? empty : *model;
+    const gradsync_model& described = model == nullptr ? empty : required(model, "model");
     const gradsync_options given = read_options(options);
     const Options chosen = options_of(given, described);
     bucketing::Any bucketing = bucketing_of(given, described);
@@ -64,25 +104,29 @@ gradsync_status gradsync_reducer_create(gradsync_backend* backend, const gradsyn
     // Only now, so that a call that was refused above can be made again.
     backend::Any ranks = required(backend, "backend").source->next();
     std::vector<Parameter> parameters = described.parameters(ranks.device().memory(), precision);
-    return std::make_unique<gradsync_reducer>(
+    auto built = std::make_unique<gradsync_reducer>(
         gradsync_reducer::Inner(std::move(parameters), std::move(ranks), chosen,
                                 std::move(bucketing), std::move(precision), std::move(unused)),
         chosen.trace);
+    require_gradients_apart(built->reducer.parameters(), precision_of(given));
+    return built;
   });
 }
 
-void gradsync_reducer_destroy(gradsync_reducer* reducer) { delete reducer; }
+void gradsync_reducer_destroy(gradsync_reducer* reducer) {
+  if (is_handle(reducer)) delete reducer;
+}
 
 int gradsync_rank(const gradsync_reducer* reducer) {
-  return reducer == nullptr ? -1 : reducer->reducer.rank();
+  return is_handle(reducer) ? reducer->reducer.rank() : -1;
 }
 
 int gradsync_size(const gradsync_reducer* reducer) {
-  return reducer == nullptr ? -1 : reducer->reducer.size();
+  return is_handle(reducer) ? reducer->reducer.size() : -1;
 }
 
 const char* gradsync_parameter_name(const gradsync_reducer* reducer, size_t id) {
-  if (reducer == nullptr || id >= reducer->reducer.parameters().size()) return nullptr;
+  if (!is_handle(reducer) || id >= reducer->reducer.parameters().size()) return nullptr;
   return reducer->reducer.parameters()[id].name.c_str();
 }
 

@@ -2,6 +2,8 @@
 
 // The C functions of a step: the three ways in, the hints, and its end.
 
+#include <algorithm>
+#include <cstdint>
 #include <utility>
 
 #include "gradsync/c_api/reducer_handle.hpp"
@@ -12,8 +14,11 @@ namespace gradsync::detail::c {
 inline ConstView gradient_view(const ReducerBase& reducer, const void* data, std::size_t count,
                                int dtype) {
   const auto parameters = reducer.parameters();
-  return {data, count, choice<DType>(dtype, GRADSYNC_I64, "dtype"),
-          parameters.empty() ? Memory::host : parameters[0].memory};
+  const auto type = choice<DType>(dtype, GRADSYNC_I64, "dtype");
+  if (reinterpret_cast<std::uintptr_t>(data) % size_of(type) != 0) {
+    throw UsageError("the argument 'gradient' is not aligned to its elements.");
+  }
+  return {data, count, type, parameters.empty() ? Memory::host : parameters[0].memory};
 }
 
 extern "C" {
@@ -53,7 +58,13 @@ gradsync_status gradsync_slot_drop(gradsync_reducer* reducer, const gradsync_slo
 }
 
 gradsync_status gradsync_block(const gradsync_reducer* reducer, gradsync_view* block) {
-  return view_from(reducer, block, [](const ReducerBase& on) { return on.block(); });
+  return view_from(reducer, block, [](const ReducerBase& on) {
+    if (std::ranges::none_of(on.parameters(),
+                             [](const Parameter& one) { return one.block_offset.has_value(); })) {
+      throw UsageError("this reducer has no block. Set in_block in its parameters.");
+    }
+    return on.block();
+  });
 }
 
 gradsync_status gradsync_place(gradsync_reducer* reducer, size_t id, void* stream,
