@@ -134,16 +134,34 @@ struct Remembering {
   static constexpr std::size_t forgotten = ~std::size_t{0};
 };
 
+/// Dithers with a counter of its own, which no checkpoint has.
+struct Dithering {
+  std::size_t state_count = 0;
+  int calls = 0;
+
+  static constexpr WireTraits traits() { return {.name = "dithering", .host_only = true}; }
+  static std::size_t scratch_bytes(const BucketShape& /*shape*/) { return 0; }
+  [[nodiscard]] StateShape state_shape(const Parameter& /*parameter*/) const {
+    return {.count = state_count};
+  }
+  void reduce(Exchange& exchange) {
+    const double dither = 1 + (1e-6 * ++calls);
+    exchange.all_reduce(exchange.in_place(exchange.local_scale()),
+                        dither * exchange.common_scale());
+  }
+};
+
 struct SumsInIntegers {
   wire::Plain wire;
   static DType accumulation_type(DType /*dtype*/) { return DType::i32; }
 };
 
 /// Rank 1's report. It takes a third of the time that 1, 2 and 3 ranks do.
-testing::Report on_two_ranks(const testing::MakePrecision& make) {
+testing::Report on_two_ranks(const testing::MakePrecision& make, bool strict = true) {
   testing::Report report;
   run_threads(2, [&](backend::Threads end) {
-    testing::Report mine = testing::check_precision(make, [&] { return end.duplicate(); });
+    testing::Report mine =
+        testing::check_precision(make, [&] { return end.duplicate(); }, {.strict = strict});
     if (end.rank() == 1) report = std::move(mine);
   });
   return report;
@@ -151,7 +169,7 @@ testing::Report on_two_ranks(const testing::MakePrecision& make) {
 
 template <class W>
 void check_wire_passes() {
-  check_passes(testing::check_precision([] { return precision::Native<W>{}; }));
+  check_passes(testing::check_precision([] { return precision::Native<W>{}; }, {.strict = true}));
   check_passes(on_two_ranks([] { return precision::MainGrad<W>{}; }));
 }
 
@@ -186,10 +204,19 @@ TEST_CASE("the precision suite finds each flaw of a wire, under the rule that it
       "the mean", "the tolerance is 0.0001");
 }
 
+TEST_CASE("a wire may keep state in its members, unless it declares state or the check is strict") {
+  const auto report = [](std::size_t state_count, bool strict) {
+    return on_two_ranks([=] { return precision::Native{Dithering{state_count}}; }, strict);
+  };
+  check_passes(report(0, false));
+  check_breaks(report(0, true), "restored", "next_state()");
+  check_breaks(report(1, false), "restored", "next_state()");
+}
+
 TEST_CASE("the precision suite finds each way to keep state wrongly, and blames no other rule") {
   const auto check = [](StateFlaw flaw, const std::vector<std::string>& rules, const char* words) {
     const testing::Report report =
-        on_two_ranks([=] { return precision::Native{Remembering{flaw}}; });
+        on_two_ranks([=] { return precision::Native{Remembering{flaw}}; }, false);
     for (const std::string& rule : rules) check_breaks(report, rule, words);
     const auto failed = [](const testing::Report::Rule& rule) { return !rule.failure.empty(); };
     CHECK_MESSAGE(std::ranges::count_if(report.rules, failed) == rules.size(), report.text());

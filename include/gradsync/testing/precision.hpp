@@ -23,6 +23,10 @@ struct Accuracy {
   /// With error feedback, the tolerance is for the average of this many equal steps.
   std::size_t steps = 16;
   Seconds deadline{60};  ///< For each wait.
+  /// Also tries matrices, and requires that runs repeat, and that dropped steps, NaNs, new plans
+  /// and restoring leave later steps the same bits. A wire that has `settings` or state, or sets
+  /// `repairs`, `fixed_buckets` or `whole_tensors`, is always checked so.
+  bool strict = false;
 };
 
 }  // namespace testing
@@ -41,8 +45,10 @@ class PrecisionExam {
     if (!examiner_.report().passed()) return examiner_.report();
     examiner_.rule("the result is the mean, for every dtype",
                    [&] { converge(trial({.every_dtype = true})); });
-    examiner_.rule("the result is the mean, for matrices of any shape",
-                   [&] { converge(trial({.matrices = true})); });
+    if (strict_) {
+      examiner_.rule("the result is the mean, for matrices of any shape",
+                     [&] { converge(trial({.matrices = true})); });
+    }
     examiner_.rule("every rank gets the same bits", [&] { same_bits(); });
     examiner_.rule("weights and sums are honoured", [&] {
       examiner_.setting("under Reduction::weighted_mean, which sets local_scale()");
@@ -62,7 +68,7 @@ class PrecisionExam {
       moved.change_plan();
       converge(std::move(moved));
     });
-    state_rules();
+    if (strict_) state_rules();
     if (traits_.error_feedback) {
       examiner_.rule("error feedback makes up for earlier steps", [&] { feedback(); });
     }
@@ -91,6 +97,9 @@ class PrecisionExam {
     traits_ = policy.wire.traits();
     examiner_.require(!traits_.name.empty(), "the wire has no name for the ranks to compare");
     traits_.name = {};
+    strict_ = accuracy_.strict || traits_.repairs || traits_.fixed_buckets ||
+              traits_.whole_tensors || !policy.wire.settings().empty() ||
+              WireTrial::gives_state(policy.wire);
     for (const DType dtype : {DType::f32, DType::f64, DType::f16, DType::bf16}) {
       const DType wide = policy.accumulation_type(dtype);
       examiner_.require(is_floating(wide), name_of(dtype), " would be summed in ", name_of(wide));
@@ -204,6 +213,7 @@ class PrecisionExam {
   testing::Accuracy accuracy_;
   Examiner examiner_;
   WireTraits traits_;
+  bool strict_ = false;
   bool moves_slices_ = false;
 };
 

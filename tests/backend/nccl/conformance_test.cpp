@@ -41,8 +41,8 @@ TEST_CASE("the built-in wires pass the precision suite over NCCL" * doctest::tes
            [] { return precision::MainGrad<wire::Int8>{}; }}) {
     once([&] {
       on_ranks(2, [&](const Rank& me) {
-        conformance::check_passes(
-            testing::check_precision(make, [&] { return me.backend(); }, {.steps = 6}));
+        conformance::check_passes(testing::check_precision(make, [&] { return me.backend(); },
+                                                           {.steps = 6, .strict = true}));
       });
     });
   }

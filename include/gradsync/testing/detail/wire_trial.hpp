@@ -41,6 +41,13 @@ class WireTrial {
     if (setting.last_frozen) frozen_ = totals_.size() - 1;
   }
 
+  /// Whether the wire keeps state for any parameter that a trial can have.
+  static bool gives_state(const wire::Any& wire) {
+    const auto has_state = [&](const Parameter& one) { return wire.state_shape(one).count > 0; };
+    return std::ranges::any_of(model({.every_dtype = true}), has_state) ||
+           std::ranges::any_of(model({.matrices = true}), has_state);
+  }
+
   /// Collective. Returns whether the result is finite.
   bool step(Input input = Input::usual) {
     const bool odd_one = reducer_.rank() == reducer_.size() - 1;
