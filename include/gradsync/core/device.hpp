@@ -113,7 +113,8 @@ class Device {
   /// With none, a framework cannot capture a step in a graph.
   virtual GraphCapture* graph_capture() noexcept { return nullptr; }
 
-  /// For gradsync's own devices. Another device for host memory gets the host's.
+  /// For gradsync's own devices. Another device for host memory gets the host's, and on another
+  /// GPU the wires use the calls above.
   virtual detail::BlockKernels* block_kernels() noexcept { return nullptr; }
 
  private:

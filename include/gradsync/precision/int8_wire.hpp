@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "gradsync/core/wire.hpp"
+#include "gradsync/device/gated_feedback.hpp"
 #include "gradsync/device/host/device.hpp"
 
 namespace gradsync::wire {
@@ -24,7 +25,8 @@ class Int8 {
   static std::size_t scratch_bytes(const BucketShape& shape) noexcept {
     const std::size_t slice = shape.longest_slice();
     return (((2 * shape.count) + slice) * sizeof(float)) + encoded(shape.count) +
-           (encoded(slice) * static_cast<std::size_t>(shape.ranks()));
+           (encoded(slice) * static_cast<std::size_t>(shape.ranks())) +
+           (detail::GatedFeedback::cell_count * sizeof(double));
   }
 
   void reduce(Exchange& exchange) {
@@ -43,28 +45,26 @@ class Int8 {
                           .slice(0, my_blocks.count * ranks);
 
     const View residual = exchange.scratch(shape.count, DType::f32);
-    const float* errors = residual.as<float>().data();
     const auto me = static_cast<std::size_t>(exchange.rank());
-    detail::BlockKernels& kernels = detail::block_kernels_of(device, "int8");
+    const FeedbackQuantizer quantizer{
+        device, exchange.scratch(detail::GatedFeedback::cell_count, DType::f64), stream};
 
     exchange.gather(values, exchange.local_scale() * exchange.common_scale());
     exchange.read_residual(residual);
     if (shape.sharded) {
-      kernels.quantize_with(blocks, values, {errors}, stream);
+      quantizer.run(blocks, values, residual);
       exchange.all_to_all(blocks, byte_bounds_, rows);
       exchange.keep_residual(values);
       device.dequantize(my_values, rows, stream);
     } else {
       // The ranks' residuals are summed, so the owner can carry the second rounding in its own.
       // That one is as large as the sum's rounding, so it is added to the sum and judged by it.
-      constexpr std::size_t size = QuantizedBlock::size;
       const View sum = exchange.scratch(shape.longest_slice(), DType::f32);
-      kernels.quantize_with(blocks, values,
-                            {errors, shape.bounds[me] / size, shape.bounds[me + 1] / size}, stream);
+      quantizer.run(blocks, values, residual, shape.bounds[me], shape.bounds[me + 1]);
       exchange.all_to_all(blocks, byte_bounds_, rows);
       device.dequantize(sum, rows, stream);
       device.transfer({my_values, sum, 1, true}, stream);  // to what its own rounding has left
-      kernels.quantize_with(my_blocks, my_values, {errors + shape.bounds[me]}, stream);
+      quantizer.run(my_blocks, my_values, slice_of(residual, shape.bounds, exchange.rank()));
       exchange.keep_residual(values);
       exchange.all_gather(blocks, byte_bounds_);
       device.dequantize(values, blocks, stream);
@@ -73,6 +73,26 @@ class Int8 {
   }
 
  private:
+  struct FeedbackQuantizer {
+    Device& device;
+    View cells;
+    Stream stream;
+
+    /// Encodes the values plus their residual, which `[skip_begin, skip_end)` does not get.
+    void run(View blocks, View values, View residual, std::size_t skip_begin = 0,
+             std::size_t skip_end = 0) const {
+      constexpr std::size_t size = QuantizedBlock::size;
+      if (detail::BlockKernels* kernels = detail::block_kernels_of(device)) {
+        kernels->quantize_with(blocks, values,
+                               {residual.as<float>().data(), skip_begin / size, skip_end / size},
+                               stream);
+      } else {
+        detail::GatedFeedback(device, cells, stream)
+            .quantize(blocks, values, residual, skip_begin, skip_end);
+      }
+    }
+  };
+
   static constexpr std::size_t encoded(std::size_t count) noexcept {
     return count / QuantizedBlock::size * sizeof(QuantizedBlock);
   }

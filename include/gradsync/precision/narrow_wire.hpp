@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
 #include "gradsync/core/wire.hpp"
 #include "gradsync/device/host/device.hpp"
+#include "gradsync/precision/plain_wire.hpp"
 
 namespace gradsync {
 namespace detail {
@@ -65,7 +67,8 @@ namespace wire {
 struct Bf16 : detail::NarrowWire<DType::bf16> {};
 
 /// Like `Bf16`, with 3 more bits of precision. Blocks of 64 values share a scale that brings them
-/// into fp16's range, so any fp32 gradient fits.
+/// into fp16's range, so any fp32 gradient fits. On a GPU device of the user's, which has no kernel
+/// for that, gradients travel in their own type.
 class Fp16 {
  public:
   static constexpr WireTraits traits() noexcept {
@@ -76,47 +79,84 @@ class Fp16 {
 
   static std::size_t scratch_bytes(const BucketShape& shape) noexcept {
     if (shape.dtype == DType::f16) return Unscaled::scratch_bytes(shape);
-    return (shape.count * sizeof(float)) + encoded(shape.count) + received(shape);
+    const Slices slices(shape);
+    return std::max((slices.count * sizeof(float)) + encoded(slices.count) + slices.received,
+                    Bf16::scratch_bytes(shape));
   }
 
   static void reduce(Exchange& exchange) {
     const BucketShape& shape = exchange.shape();
     if (shape.dtype == DType::f16) return Unscaled::reduce(exchange);
-    detail::BlockKernels& kernels = detail::block_kernels_of(exchange.device(), "fp16");
-    const Stream stream = exchange.stream();
-    // Not a member, since `reduce` is static. It allocates in the first step only.
-    thread_local std::vector<std::size_t> byte_bounds;
-    byte_bounds.clear();
-    for (const std::size_t bound : shape.bounds) byte_bounds.push_back(encoded(bound));
-
-    const View values = exchange.scratch(shape.count, DType::f32);
-    const View blocks = exchange.scratch(encoded(shape.count), DType::u8);
-    const View my_values = slice_of(values, shape.bounds, exchange.rank());
-    const View my_blocks = slice_of(blocks, byte_bounds, exchange.rank());
-    const View rows = exchange.scratch(received(shape), DType::u8)
-                          .slice(0, my_blocks.count * static_cast<std::size_t>(shape.ranks()));
-
-    exchange.gather(values, exchange.local_scale());
-    kernels.to_halves(blocks, values, stream);
-    exchange.all_to_all(blocks, byte_bounds, rows);
-    kernels.from_halves(my_values, rows, exchange.common_scale(), stream);
-    if (!shape.sharded) {
-      kernels.to_halves(my_blocks, my_values, stream);
-      exchange.all_gather(blocks, byte_bounds);
-      kernels.from_halves(values, blocks, 1, stream);
+    if (detail::BlockKernels* kernels = detail::block_kernels_of(exchange.device())) {
+      return reduce_blocks(exchange, *kernels);
     }
-    exchange.scatter(values);
+    // Plain fp16 would flush small values. `scratch_bytes` covers both of these.
+    shape.dtype == DType::bf16 ? Bf16::reduce(exchange) : Plain::reduce(exchange);
   }
 
  private:
   /// For gradients that are fp16 already.
   using Unscaled = detail::NarrowWire<DType::f16>;
+  static constexpr std::size_t block = detail::HalfBlock::size;
+
+  /// A wire that wraps this one may have a smaller alignment. The bucket is then padded, and cut
+  /// into equal slices of whole blocks.
+  struct Slices {
+    explicit Slices(const BucketShape& shape) noexcept
+        : aligned(
+              std::ranges::all_of(shape.bounds, [](std::size_t at) { return at % block == 0; })) {
+      const auto ranks = static_cast<std::size_t>(shape.ranks());
+      longest = aligned ? shape.longest_slice()
+                        : (shape.count + (ranks * block) - 1) / (ranks * block) * block;
+      count = aligned ? shape.count : longest * ranks;
+      received = encoded(longest) * ranks;
+    }
+
+    bool aligned;
+    std::size_t longest;
+    std::size_t count;
+    std::size_t received;  ///< The most bytes that a rank gets.
+  };
 
   static constexpr std::size_t encoded(std::size_t count) noexcept {
-    return count / detail::HalfBlock::size * sizeof(detail::HalfBlock);
+    return count / block * sizeof(detail::HalfBlock);
   }
-  static std::size_t received(const BucketShape& shape) noexcept {
-    return encoded(shape.longest_slice()) * static_cast<std::size_t>(shape.ranks());
+
+  static void reduce_blocks(Exchange& exchange, detail::BlockKernels& kernels) {
+    const BucketShape& shape = exchange.shape();
+    const Stream stream = exchange.stream();
+    const Slices slices(shape);
+    const auto bound = [&](std::size_t rank) {
+      return slices.aligned ? shape.bounds[rank] : rank * slices.longest;
+    };
+    // Not a member, since `reduce` is static. It allocates in the first step only.
+    thread_local std::vector<std::size_t> byte_bounds;
+    byte_bounds.clear();
+    for (std::size_t r = 0; r < shape.bounds.size(); ++r) byte_bounds.push_back(encoded(bound(r)));
+
+    const auto me = static_cast<std::size_t>(exchange.rank());
+    const View values = exchange.scratch(slices.count, DType::f32);
+    const View blocks = exchange.scratch(encoded(slices.count), DType::u8);
+    const View flat = values.slice(0, shape.count);
+    const View my_values = values.slice(bound(me), bound(me + 1) - bound(me));
+    const View my_blocks = slice_of(blocks, byte_bounds, exchange.rank());
+    const View rows = exchange.scratch(slices.received, DType::u8)
+                          .slice(0, my_blocks.count * static_cast<std::size_t>(shape.ranks()));
+
+    exchange.gather(flat, exchange.local_scale());
+    if (values.count > flat.count) {
+      exchange.device().transfer(zeroing(values.slice(flat.count, values.count - flat.count)),
+                                 stream);
+    }
+    kernels.to_halves(blocks, values, stream);
+    exchange.all_to_all(blocks, byte_bounds, rows);
+    kernels.from_halves(my_values, rows, exchange.common_scale(), stream);
+    if (!shape.sharded || !slices.aligned) {
+      kernels.to_halves(my_blocks, my_values, stream);
+      exchange.all_gather(blocks, byte_bounds);
+      kernels.from_halves(values, blocks, 1, stream);
+    }
+    exchange.scatter(flat);
   }
 };
 

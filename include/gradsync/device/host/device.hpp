@@ -19,11 +19,10 @@ void run_transfer(const Transfer& transfer, double factor = 1);
 /// Every host backend sums with this, so that their results are equal bit for bit.
 void sum_into(const SumOperands& operands, std::size_t count, DType dtype, double scale);
 
-/// The kernels with which a built-in `wire` works on the device's memory.
-inline BlockKernels& block_kernels_of(Device& device, const char* wire) {
-  if (BlockKernels* own = device.block_kernels()) return *own;
-  if (device.memory() == Memory::host) return *host_device().block_kernels();
-  throw UsageError(cat("on a GPU, the ", wire, " wire needs a backend with a CudaDevice."));
+/// The kernels with which the built-in wires work on the device's memory. A user's GPU has none.
+inline BlockKernels* block_kernels_of(Device& device) {
+  if (BlockKernels* own = device.block_kernels()) return own;
+  return device.memory() == Memory::host ? host_device().block_kernels() : nullptr;
 }
 
 }  // namespace detail
