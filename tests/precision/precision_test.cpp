@@ -95,6 +95,13 @@ struct Doubling {
   }
 };
 
+/// Wraps the fp16 wire, but has the default alignment.
+struct WrappedFp16 : wire::Fp16 {
+  static constexpr WireTraits traits() {
+    return {.name = "wrapped", .shardable = true, .needs_slices = true};
+  }
+};
+
 /// Notes what it is shown, and counts the steps that were accepted.
 struct Observing {
   Names* seen;
@@ -215,6 +222,19 @@ TEST_CASE("the fp16 wire keeps its 11 bits at any magnitude, with all of them in
   }
 }
 
+TEST_CASE("a wire that wraps the fp16 wire needs no alignment to its blocks") {
+  for (const bool sharded : {false, true}) {
+    run_threads(3, [&](Threads end) {
+      Reducer reducer(letters(1, 300), std::move(end), {}, whole_or_sharded(sharded),
+                      precision::Any(precision::Native{WrappedFp16{}}));
+      const auto of_rank = [](int rank) { return bell_shaped(300, 1e-12, rank); };
+      reducer.add(0, of_rank(reducer.rank()));
+      reducer.finish();
+      CHECK(error_against_mean(reducer, 0, of_rank) < 0x1p-11);
+    });
+  }
+}
+
 TEST_CASE("on the fp16 wire a value of 2^-28 of its neighbour keeps its bits, and a NaN passes") {
   auto reducer = over(wire::Fp16{}, Threads(), letters(2, 2));
   const std::vector<float> gradient{0x1p-40F, 0x1.004p-68F};
@@ -260,6 +280,31 @@ TEST_CASE("after a spike of any size, each step of the int8 wire is within 5% of
     }
   }
   MESSAGE("int8, the worst step after a spike of 10,000 times: ", worst);
+}
+
+TEST_CASE("after a spike, int8 stays within 5% where one value of a block is 100 times the rest") {
+  auto reducer = over(wire::Int8{}, Threads(), letters(1, 4096));
+  for (int step = 0; step < 4; ++step) {
+    // The spike leaves all its neighbours unsent, and most are too small to be dropped.
+    std::vector<float> values = bell_shaped(4096, 1, step);
+    for (std::size_t i = 0; i < values.size(); i += 64) values[i] = step == 0 ? 1e6F : 100;
+    reducer.add(0, values);
+    reducer.finish();
+    CHECK(error_against_mean(reducer, 0, [&](int) { return values; }) < 0.05);
+    reducer.clear();
+  }
+}
+
+TEST_CASE("the int8 wire sends gradients down to fp32's smallest normal numbers") {
+  auto reducer = over(wire::Int8{}, Threads(), letters(1, 2));
+  double total = 0;
+  for (int step = 0; step < 20; ++step) {
+    reducer.add(0, std::vector<float>{1e-37F, 0});
+    reducer.finish();
+    total += reducer.gradient(0).as<float>()[0];
+    reducer.clear();
+  }
+  CHECK(total * 1e37 == doctest::Approx(20).epsilon(0.01));
 }
 
 TEST_CASE("the int8 wire sends a value far below one code in the end, from a rank that pauses") {

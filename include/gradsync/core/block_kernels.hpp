@@ -29,7 +29,7 @@ struct Feedback {
 /// A device's kernels for the built-in block wires. `values` is fp32, in whole blocks.
 class BlockKernels {
  public:
-  /// `Device::quantize` of the values plus their feedback. See `Quantizer::with_feedback`.
+  /// `Device::quantize` of the values plus their feedback. See `Quantizer::feed_back`.
   virtual void quantize_with(View blocks, View values, Feedback feedback, Stream stream) = 0;
   /// Encodes `values` as `HalfBlock`s.
   virtual void to_halves(View blocks, ConstView values, Stream stream) = 0;

@@ -83,25 +83,32 @@ GRADSYNC_ELEMENT std::uint32_t larger_magnitude(std::uint32_t top, float value) 
 struct Quantizer {
   /// `top` has the bits of the block's largest magnitude.
   GRADSYNC_ELEMENT explicit Quantizer(std::uint32_t top) {
-    // Below 2^-119 the inverse scale would overflow; such a block waits in the residual.
-    if (top >= 0x7f800000U || top < 0x04000000U) {
-      scale = same_bits<float>(top >= 0x7f800000U ? 0x7fc00000U : 0U);
-    } else {
-      scale = same_bits<float>(top) / 127.0F;
-      inverse = 127.0F / same_bits<float>(top);
-      largest_residual = top - (6U << 23U);
+    if (top >= 0x7f800000U || top == 0) {
+      scale = same_bits<float>(top == 0 ? 0U : 0x7fc00000U);
+      return;
     }
+    // Below 2^-119 the inverse scale would overflow, so such a block uses only its smaller codes.
+    top = top < 0x04000000U ? 0x04000000U : top;
+    scale = same_bits<float>(top) / 127.0F;
+    inverse = 127.0F / same_bits<float>(top);
+    largest_residual = top - (6U << 23U);
+    largest_feedback = same_bits<std::uint32_t>(scale * 0.5F);
   }
 
   /// If not, the codes are zeros and the values stay.
   [[nodiscard]] GRADSYNC_ELEMENT bool has_codes() const { return inverse != 0; }
 
-  /// `value` plus the error that earlier steps left in its place. An error of more than 1/64 of the
-  /// block's largest value comes from a far larger gradient, and is dropped: it would swamp this
-  /// one, and clipping would not catch it. A block without codes sends nothing, so it keeps all.
-  [[nodiscard]] GRADSYNC_ELEMENT float with_feedback(float value, float residual) const {
-    const auto bits = same_bits<std::uint32_t>(residual);
-    return value + same_bits<float>(choose((bits & 0x7fffffffU) <= largest_residual, bits, 0));
+  /// Adds to `value` up to half a code of the error that earlier steps left in its place, and
+  /// returns the rest, which waits. An error of more than 1/64 of the block's largest value comes
+  /// from a far larger gradient, and is dropped: clipping would not catch it. A block without codes
+  /// sends nothing, so it keeps all.
+  [[nodiscard]] GRADSYNC_ELEMENT float feed_back(float& value, float residual) const {
+    auto bits = same_bits<std::uint32_t>(residual);
+    bits = choose((bits & 0x7fffffffU) <= largest_residual, bits, 0);
+    const auto now = same_bits<float>(choose((bits & 0x7fffffffU) <= largest_feedback, bits,
+                                             (bits & 0x80000000U) | largest_feedback));
+    value += now;
+    return same_bits<float>(bits) - now;
   }
 
   /// Leaves the rounding error in `value`, which feedback may have taken past the largest code.
@@ -117,7 +124,8 @@ struct Quantizer {
 
   float scale;
   float inverse = 0;
-  std::uint32_t largest_residual = 0x7fffffffU;  ///< As bits.
+  std::uint32_t largest_residual = 0x7fffffffU;  ///< As bits, like the next.
+  std::uint32_t largest_feedback = 0x7fffffffU;
 };
 
 /// Encodes one block, and leaves the rounding error in `values`. `residual` may be null.
@@ -127,9 +135,10 @@ GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __
   for (std::size_t i = 0; i < QuantizedBlock::size; ++i) top = larger_magnitude(top, values[i]);
   const Quantizer quantizer(top);
   block.scale = quantizer.scale;
+  float waiting[QuantizedBlock::size];  // NOLINT(modernize-avoid-c-arrays): used in CUDA kernels
   if (residual != nullptr) {
     for (std::size_t i = 0; i < QuantizedBlock::size; ++i)
-      values[i] = quantizer.with_feedback(values[i], residual[i]);
+      waiting[i] = quantizer.feed_back(values[i], residual[i]);
   }
   if (!quantizer.has_codes()) {
     for (std::int8_t& code : block.codes) code = 0;
@@ -137,6 +146,8 @@ GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __
   }
   for (std::size_t i = 0; i < QuantizedBlock::size; ++i)
     block.codes[i] = quantizer.encode(values[i]);
+  if (residual == nullptr) return;
+  for (std::size_t i = 0; i < QuantizedBlock::size; ++i) values[i] += waiting[i];
 }
 
 /// Element `i` of a block.

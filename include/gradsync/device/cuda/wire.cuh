@@ -84,15 +84,19 @@ struct QuantizeBody {
     const Quantizer quantizer(half_warp_max(top, thread));
 
     const bool fed = feedback.reaches(at / QuantizedBlock::size);
+    Vector<float> waiting{};
     if (fed) {
       const Vector<float> residual = load_some(feedback.residual + at, width);
       GRADSYNC_UNROLL
-      for (unsigned i = 0; i < width; ++i) own[i] = quantizer.with_feedback(own[i], residual[i]);
+      for (unsigned i = 0; i < width; ++i) waiting[i] = quantizer.feed_back(own[i], residual[i]);
     }
     Array<std::int8_t, width> codes{};
     if (quantizer.has_codes()) {
       GRADSYNC_UNROLL
-      for (unsigned i = 0; i < width; ++i) codes[i] = quantizer.encode(own[i]);
+      for (unsigned i = 0; i < width; ++i) {
+        codes[i] = quantizer.encode(own[i]);
+        if (fed) own[i] += waiting[i];
+      }
     }
     if (fed || quantizer.has_codes()) store_some(values + at, width, own);
     QuantizedBlock* target = blocks + (at / QuantizedBlock::size);
