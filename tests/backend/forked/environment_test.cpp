@@ -105,6 +105,8 @@ TEST_SUITE("gloo") {
         {open_mpi + "RANK=0 WORLD_SIZE=1",
          "WORLD_SIZE='1' contradicts OMPI_COMM_WORLD_RANK='1' and"},
         {open_mpi + "OMPI_COMM_WORLD_SIZE=", "but OMPI_COMM_WORLD_SIZE is not"},
+        {srun + "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", "but SLURM_STEP_NUM_TASKS='2'"},
+        {open_mpi + "RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=x", "but OMPI_COMM_WORLD_SIZE='2'"},
         {mpich, "or GRADSYNC_JOB_ID"}};
     CHECK_NOTHROW(run_processes(1, [&](const Processes&) {
       for (const auto& [words, message] : refusals) {

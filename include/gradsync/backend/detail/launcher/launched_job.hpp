@@ -137,8 +137,7 @@ inline std::optional<LaunchedJob> cluster_job() {
   return job;
 }
 
-/// The job of the innermost launcher. Throws a `UsageError` that names the variables at fault.
-inline LaunchedJob launched_job() {
+inline LaunchedJob innermost_job() {
   const Variable rank("RANK");
   const Variable size("WORLD_SIZE");
   if (Variable("TORCHELASTIC_RUN_ID") && (rank || size)) return torchrun_job();
@@ -165,6 +164,27 @@ inline LaunchedJob launched_job() {
   if (size) require_equal(size, size.count(), outer->size);
   if (rank) require_equal(rank, rank.rank(), outer->rank);
   return *outer;
+}
+
+/// Variables that an earlier launcher has left would make each of another's tasks train alone.
+inline void require_meant_alone(const LaunchedJob& job) {
+  if (job.size > 1 || Variable("GRADSYNC_JOB_ID")) return;
+  const char* const step_tasks =
+      Variable("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", step_tasks}) {
+    const Variable tasks(name);
+    if (!tasks || (name == step_tasks && !in_slurm_step()) || tasks.count() == 1) continue;
+    throw UsageError(cat(job.source, " make a job of one rank, but ", tasks.shown(),
+                         ". Unset the stale ones, or set GRADSYNC_JOB_ID if each task is meant to "
+                         "train alone."));
+  }
+}
+
+/// The job of the innermost launcher. Throws a `UsageError` that names the variables at fault.
+inline LaunchedJob launched_job() {
+  LaunchedJob job = innermost_job();
+  require_meant_alone(job);
+  return job;
 }
 
 }  // namespace gradsync::detail
