@@ -314,6 +314,13 @@ struct ChannelControl {
                            std::function<std::vector<std::string>(std::size_t)> names) {
     channel.bucket_names_ = std::move(names);
   }
+  /// Null unless the backend shares memory within hosts.
+  static HostLevel* host_level(Channel& channel) { return channel.backend_.host_level(); }
+  /// Runs `call(watch)` as a collective of the channel's.
+  template <class Call>
+  static void collective(Channel& channel, Call call) {
+    channel.collective([&] { call(channel.watch_); });
+  }
   /// While a step has the channel reserved, only the thread that is its sender may use it.
   static void set_reserved(Channel& channel, bool on) noexcept { channel.reserved_ = on; }
   static void set_sender(Channel& channel, std::thread::id id) noexcept { channel.sender_ = id; }

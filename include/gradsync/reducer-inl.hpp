@@ -68,6 +68,11 @@ GRADSYNC_INLINE void ReducerBase::set_metric(std::size_t index, double value) {
   core_->metrics().set(index, value);
 }
 
+GRADSYNC_INLINE const StepReport& ReducerBase::finish(Stream stream) {
+  core_->control().start_finish(stream, detail::Ending::normal, true);
+  return wait(stream);
+}
+
 GRADSYNC_INLINE void ReducerBase::start_finish(Stream stream) {
   core_->control().start_finish(stream, detail::Ending::normal);
 }

@@ -105,10 +105,7 @@ class ReducerBase {
 
   /// Ends the step. The gradients are then ready for the host, or for work queued on `stream`.
   /// Stable places that were not declared final are taken to be written on `stream`.
-  const StepReport& finish(Stream stream = {}) {
-    start_finish(stream);
-    return wait(stream);
-  }
+  const StepReport& finish(Stream stream = {});
 
   /// The two halves of `finish`. With several reducers, start all before waiting on any; on a GPU,
   /// use one order on every rank.

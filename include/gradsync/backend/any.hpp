@@ -12,6 +12,7 @@
 #include "gradsync/backend/detail/departure.hpp"
 #include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
+#include "gradsync/core/host_level.hpp"
 
 namespace gradsync {
 namespace detail {
@@ -45,6 +46,9 @@ class ErasedBackend {
   virtual std::vector<int> roll_call() = 0;
   virtual void abort(std::string_view reason) noexcept = 0;
   virtual void abort(const Departure& departure) noexcept = 0;
+  virtual HostLevel* host_level() = 0;
+  virtual bool slices_subgroups() = 0;
+  virtual void run_among(const SubgroupCall& call, Watch& watch) = 0;
 };
 
 /// Gives a backend's missing optional members their defaults.
@@ -139,6 +143,17 @@ class BackendModel final : public ErasedBackend {
   }
   void abort(std::string_view reason) noexcept override { backend_.abort(reason); }
   void abort(const Departure& departure) noexcept override { pass_on(backend_, departure); }
+  HostLevel* host_level() override {
+    // What goes this way is not in `direct_bytes_`.
+    if constexpr (CountsBytes<B> && requires { backend_.host_level(); })
+      return backend_.host_level();
+    else
+      return nullptr;
+  }
+  bool slices_subgroups() override { return detail::slices_subgroups(backend_); }
+  void run_among(const SubgroupCall& call, Watch& watch) override {
+    if constexpr (requires { backend_.run_among(call, watch); }) backend_.run_among(call, watch);
+  }
 
  private:
   [[noreturn]] static void refuse() {
@@ -196,7 +211,12 @@ class Any {
   void drain(Watch& watch) { self_->drain(watch); }
   std::vector<int> roll_call() { return self_->roll_call(); }
   void abort(std::string_view reason) noexcept { self_->abort(reason); }
+
+  // For gradsync's own backends and the reducer
   void abort(const detail::Departure& departure) noexcept { self_->abort(departure); }
+  [[nodiscard]] detail::HostLevel* host_level() { return self_->host_level(); }
+  [[nodiscard]] bool slices_subgroups() const { return self_->slices_subgroups(); }
+  void run_among(const detail::SubgroupCall& call, Watch& watch) { self_->run_among(call, watch); }
 
  private:
   std::unique_ptr<detail::ErasedBackend> self_;

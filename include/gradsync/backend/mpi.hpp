@@ -17,6 +17,7 @@
 
 #include "gradsync/backend/detail/mpi/collectives.hpp"
 #include "gradsync/core/backend.hpp"
+#include "gradsync/core/host_level.hpp"
 #include "gradsync/detail/util/compared_values.hpp"
 
 namespace gradsync::backend {
@@ -127,16 +128,23 @@ class Mpi {
     });
   }
 
+  /// For `SharedMemory`.
+  void run_among(const detail::SubgroupCall& call, Watch& watch) {
+    guarded([&](detail::MpiCollectives& run) {
+      connection_->continue_collective([&] { detail::dispatch(call, run, watch); });
+    });
+  }
+
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
-    collective([&](auto& run) { run.reduce_scatter(view, bounds, scale, watch); });
+    collective([&](auto& run) { run.reduce_scatter(run.everyone(), view, bounds, scale, watch); });
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
-    collective([&](auto& run) { run.all_gather(view, bounds, watch); });
+    collective([&](auto& run) { run.all_gather(run.everyone(), view, bounds, watch); });
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
-    collective([&](auto& run) { run.all_to_all(send, bounds, receive, watch); });
+    collective([&](auto& run) { run.all_to_all(run.everyone(), send, bounds, receive, watch); });
   }
 
   void broadcast(View view, int root, Watch& watch) {

@@ -44,6 +44,7 @@ struct Activity {
 };
 
 struct ChannelControl;
+class Barrier;
 class ExtraCheck;
 
 }  // namespace detail
@@ -107,6 +108,7 @@ class Watch {
   friend class backend::Channel;
   friend struct detail::ChannelControl;
   friend class detail::ExtraCheck;
+  friend class detail::Barrier;
 
   WaitOptions options_;
   detail::Clock::time_point start_ = detail::Clock::now();

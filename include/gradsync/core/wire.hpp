@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -77,8 +78,8 @@ struct BucketShape {
 /// `common_scale() * sum over ranks of (local_scale() * gradient)`, with the same bits on each
 /// rank. It reads the gradient with exactly one call of `in_place` or `gather`.
 ///
-/// On the host the wire runs on the communication thread, and each call is complete when it
-/// returns. On a GPU each call is queued on `stream()`, where the wire may also launch kernels of
+/// On the host the wire runs on the communication thread, or in `finish` on the caller's, and each
+/// call is complete when it returns. On a GPU each call is queued on `stream()`, where the wire may also launch kernels of
 /// its own.
 class Exchange {
  public:
@@ -144,6 +145,17 @@ class Exchange {
   virtual void reduce_scatter(View view, Bounds bounds, double scale) = 0;
   virtual void all_gather(View view, Bounds bounds) = 0;
   virtual void all_to_all(ConstView send, Bounds bounds, View receive) = 0;
+
+  /// For a wire that treats each block of `WireTraits::alignment` elements by itself. It lets the
+  /// reducer run `work` on one part of the bucket after another: parts that stay in the cache, or,
+  /// after a plain sum within each host, with one rank from each. `work` sees a part as its bucket.
+  /// That has no more elements or ranks and no longer slice, but its slices may be unequal. `work`
+  /// must use `gather`, `scatter` and the slicing collectives, and no state.
+  virtual void in_parts(const std::function<void(Exchange&)>& work) { work(*this); }
+
+  /// For a sharded bucket: all that the plain wire does, where the gradients lie. If the backend
+  /// cannot, it does nothing and returns false.
+  virtual bool sum_shards_in_place() { return false; }
 };
 
 /// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A

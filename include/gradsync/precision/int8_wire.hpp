@@ -30,6 +30,11 @@ class Int8 {
   }
 
   void reduce(Exchange& exchange) {
+    exchange.in_parts([this](Exchange& part) { reduce_part(part); });
+  }
+
+ private:
+  void reduce_part(Exchange& exchange) {
     const BucketShape& shape = exchange.shape();
     const auto ranks = static_cast<std::size_t>(shape.ranks());
     Device& device = exchange.device();
@@ -59,7 +64,7 @@ class Int8 {
     } else {
       // The ranks' residuals are summed, so the owner can carry the second rounding in its own.
       // That one is as large as the sum's rounding, so it is added to the sum and judged by it.
-      const View sum = exchange.scratch(shape.longest_slice(), DType::f32);
+      const View sum = exchange.scratch(shape.longest_slice(), DType::f32).slice(0, my_values.count);
       quantizer.run(blocks, values, residual, shape.bounds[me], shape.bounds[me + 1]);
       exchange.all_to_all(blocks, byte_bounds_, rows);
       device.dequantize(sum, rows, stream);
@@ -72,7 +77,6 @@ class Int8 {
     exchange.scatter(values);
   }
 
- private:
   struct FeedbackQuantizer {
     Device& device;
     View cells;

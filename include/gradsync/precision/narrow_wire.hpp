@@ -21,7 +21,10 @@ struct NarrowWire {
     return (shape.count + received(shape)) * size_of(dtype);
   }
 
-  static void reduce(Exchange& exchange) {
+  static void reduce(Exchange& exchange) { exchange.in_parts(reduce_part); }
+
+ private:
+  static void reduce_part(Exchange& exchange) {
     const BucketShape& shape = exchange.shape();
     const View flat = exchange.scratch(shape.count, dtype);
     if (one_collective_suffices(exchange)) {
@@ -45,7 +48,6 @@ struct NarrowWire {
     exchange.scatter(flat);
   }
 
- private:
   // Two ranks make one addition, so NCCL's own sum rounds only once too. bf16 has the range of
   // fp32, so the division can come first.
   static bool one_collective_suffices(const Exchange& exchange) noexcept {
@@ -87,8 +89,9 @@ class Fp16 {
   static void reduce(Exchange& exchange) {
     const BucketShape& shape = exchange.shape();
     if (shape.dtype == DType::f16) return Unscaled::reduce(exchange);
-    if (detail::BlockKernels* kernels = detail::block_kernels_of(exchange.device())) {
-      return reduce_blocks(exchange, *kernels);
+    if (detail::block_kernels_of(exchange.device()) != nullptr) {
+      // Parts of another alignment could need more padding than `scratch_bytes` allows for.
+      return Slices(shape).aligned ? exchange.in_parts(reduce_blocks) : reduce_blocks(exchange);
     }
     // Plain fp16 would flush small values. `scratch_bytes` covers both of these.
     shape.dtype == DType::bf16 ? Bf16::reduce(exchange) : Plain::reduce(exchange);
@@ -122,7 +125,8 @@ class Fp16 {
     return count / block * sizeof(detail::HalfBlock);
   }
 
-  static void reduce_blocks(Exchange& exchange, detail::BlockKernels& kernels) {
+  static void reduce_blocks(Exchange& exchange) {
+    detail::BlockKernels& kernels = *detail::block_kernels_of(exchange.device());
     const BucketShape& shape = exchange.shape();
     const Stream stream = exchange.stream();
     const Slices slices(shape);

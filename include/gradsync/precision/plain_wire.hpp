@@ -15,6 +15,12 @@ struct Plain {
   }
 
   static void reduce(Exchange& exchange) {
+    if (!exchange.shape().sharded) return sum(exchange);
+    if (!exchange.sum_shards_in_place()) exchange.in_parts(sum);
+  }
+
+ private:
+  static void sum(Exchange& exchange) {
     // A host backend scales as it sums, for free. NCCL cannot, and its 16-bit partial sums could
     // overflow, so on a GPU the whole scale is fused into the copy before it.
     const bool host = exchange.device().memory() == Memory::host;

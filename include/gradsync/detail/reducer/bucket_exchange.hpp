@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -10,6 +12,7 @@
 
 #include "gradsync/core/wire.hpp"
 #include "gradsync/detail/comm/step_protocol.hpp"
+#include "gradsync/detail/reducer/host_stage.hpp"
 #include "gradsync/detail/reducer/local_gradients.hpp"
 #include "gradsync/detail/reducer/schedule.hpp"
 
@@ -26,7 +29,8 @@ class BucketExchange final : public Exchange {
         schedule_(schedule),
         local_(local),
         deferred_(deferred),
-        declared_(declared) {}
+        declared_(declared),
+        host_(channel, schedule.gradients()) {}
 
   /// The bucket must have been launched.
   void run(std::size_t bucket, Scales scales) {
@@ -37,10 +41,12 @@ class BucketExchange final : public Exchange {
   /// For a wire that repairs: reduces the bucket's late parts, and adds the result.
   void run_on_late_parts(std::size_t bucket, Scales scales) { run_wire(bucket, scales, true); }
 
-  [[nodiscard]] int rank() const noexcept override { return channel_.rank(); }
+  [[nodiscard]] int rank() const noexcept override {
+    return scope_ == Scope::host_sums ? host_.host() : channel_.rank();
+  }
   [[nodiscard]] Device& device() const noexcept override { return channel_.device(); }
   [[nodiscard]] Stream stream() const noexcept override { return channel_.stream(); }
-  [[nodiscard]] const BucketShape& shape() const noexcept override { return entry().shape; }
+  [[nodiscard]] const BucketShape& shape() const noexcept override { return scope_ == Scope::bucket ? entry().shape : part_; }
   [[nodiscard]] std::size_t index() const noexcept override { return bucket_; }
   [[nodiscard]] std::span<const Piece> pieces() const noexcept override {
     return schedule_.plan()[bucket_];
@@ -61,14 +67,10 @@ class BucketExchange final : public Exchange {
 
   std::span<const View> in_place(double scale) override {
     if (late_) misuse("repairs, so it must read the gradient with gather");
+    require_whole("in_place");
     ++reads_;
     deferred_.copy_on_own_stream(schedule_.plan()[bucket_], scale);
-    for (const Piece& piece : pieces()) {
-      if (deferred_.stays_on_its_stream(piece.id)) continue;
-      const Transfer transfer = read(schedule_.gradients().view(piece), piece, scale);
-      if (transfer.from.data != transfer.to.data || scale != 1) transfers_.push_back(transfer);
-    }
-    submit();
+    write_in_place(scale);
     return entry().runs;
   }
 
@@ -81,7 +83,7 @@ class BucketExchange final : public Exchange {
 
   void scatter(ConstView flat) override {
     require_flat(flat, "scatter");
-    for (const auto& [piece, position, owner] : entry().layout.segments) {
+    for (const auto& [piece, position, owner] : shape().segments) {
       if (shape().sharded && owner != rank()) continue;
       append({schedule_.gradients().view(piece), flat.slice(position, piece.count), 1, late_});
     }
@@ -91,7 +93,7 @@ class BucketExchange final : public Exchange {
   void add_residual(View flat) override {
     require_feedback(flat);
     if (!scales_.feedback) return;
-    for (const auto& [piece, position, owner] : entry().layout.segments) {
+    for (const auto& [piece, position, owner] : shape().segments) {
       transfers_.push_back({flat.slice(position, piece.count), memory().residuals()->view(piece),
                             scales_.loss, true});
     }
@@ -108,7 +110,7 @@ class BucketExchange final : public Exchange {
 
   void keep_residual(ConstView flat) override {
     require_feedback(flat);
-    for (const auto& [piece, position, owner] : entry().layout.segments) {
+    for (const auto& [piece, position, owner] : shape().segments) {
       const View next = memory().next_residual(piece);
       transfers_.push_back(scales_.feedback
                                ? Transfer{next, flat.slice(position, piece.count), 1 / scales_.loss}
@@ -125,6 +127,7 @@ class BucketExchange final : public Exchange {
   View next_state(ParamId id) override {
     require_state(id);
     if (late_) misuse("changes its state in a repair");
+    require_whole("next_state");
     return memory().next_state(id);
   }
 
@@ -139,25 +142,119 @@ class BucketExchange final : public Exchange {
   }
 
   void all_reduce(std::span<const View> views, double scale) override {
+    require_whole("all_reduce");
     channel_.all_reduce(views, scale);
   }
   void reduce_scatter(View view, Bounds bounds, double scale) override {
     require_bounds(view, bounds);
-    channel_.reduce_scatter(view, bounds, scale);
+    if (scope_ != Scope::host_sums) return channel_.reduce_scatter(view, bounds, scale);
+    if (!is_floating(view.dtype)) misuse("must give reduce_scatter a floating-point type");
+    host_.all_senders({SubgroupCall::Kind::reduce_scatter, {}, view, bounds, scale});
   }
   void all_gather(View view, Bounds bounds) override {
     require_bounds(view, bounds);
-    channel_.all_gather(view, bounds);
+    if (scope_ != Scope::host_sums) return channel_.all_gather(view, bounds);
+    host_.all_senders({SubgroupCall::Kind::all_gather, {}, view, bounds});
   }
   void all_to_all(ConstView send, Bounds bounds, View receive) override {
     require_bounds(send, bounds);
     if (receive.bytes() < slice_of(send, bounds, rank()).bytes() * (bounds.size() - 1)) {
       misuse("gave all_to_all too little room to receive in");
     }
-    channel_.all_to_all(send, bounds, receive);
+    if (scope_ != Scope::host_sums) return channel_.all_to_all(send, bounds, receive);
+    const View readable(const_cast<void*>(send.data), send.count, send.dtype);  // only read
+    host_.all_senders({SubgroupCall::Kind::all_to_all, {}, readable, bounds, 1, receive});
+  }
+
+  void in_parts(const std::function<void(Exchange&)>& work) override {
+    if (scope_ != Scope::bucket || late_ || host_.hosts() == 0) return work(*this);
+    host_.hosts() == 1 ? run_on_stripes(work) : run_on_host_sums(work);
+  }
+
+  bool sum_shards_in_place() override {
+    if (scope_ != Scope::bucket || late_ || host_.hosts() != 1 || !shape().sharded) return false;
+    if (!sum_within_host()) return false;
+    host_.end(shape());
+    return true;
   }
 
  private:
+  using Work = std::function<void(Exchange&)>;
+
+  /// What the wire is working on.
+  enum class Scope : std::uint8_t {
+    bucket,
+    stripe,     ///< A stretch of each rank's slice.
+    host_sums,  ///< Slices that have been summed within each host.
+  };
+
+  void run_on_stripes(const Work& work) {
+    constexpr std::size_t cached_elements = std::size_t{1} << 15U;
+    const BucketShape& whole = entry().shape;
+    const std::size_t slices = whole.bounds.size() - 1;
+    // Also in whole blocks of the built-in wires, which one of another alignment may wrap.
+    const std::size_t length =
+        round_up(std::max<std::size_t>(cached_elements / slices, 4096),
+                 std::lcm(std::max<std::size_t>(schedule_.wire().traits().alignment, 1), 64U));
+    for (std::size_t offset = 0; offset < whole.longest_slice(); offset += length) {
+      stripe_.begin(whole);
+      for (std::size_t r = 0; r < slices; ++r) {
+        const std::size_t first = std::min(whole.bounds[r] + offset, whole.bounds[r + 1]);
+        stripe_.add_slice(first, std::min(first + length, whole.bounds[r + 1]));
+      }
+      run_on_part(work, Scope::stripe, stripe_.shape());
+    }
+    ++reads_;
+  }
+
+  void run_on_host_sums(const Work& work) {
+    if (!sum_within_host()) return work(*this);
+    // This rank's parts replace their residuals. The others wait for a plan in which it sends them.
+    if (memory().residuals()) {
+      for (const Piece& piece : pieces()) {
+        transfers_.push_back({memory().next_residual(piece), memory().residuals()->view(piece)});
+      }
+      submit();
+    }
+    const Scales whole = std::exchange(scales_, {1, 1, scales_.loss, scales_.feedback});
+    for (std::size_t index = 0; index < host_.parts(); ++index) {
+      const BucketShape part = host_.part(entry().shape, index);
+      if (part.count > 0) run_on_part(work, Scope::host_sums, part);
+    }
+    scales_ = whole;
+    host_.end(entry().shape);
+  }
+
+  void run_on_part(const Work& work, Scope scope, const BucketShape& part) {
+    const std::size_t scratch_used = scratch_used_;
+    const int reads = std::exchange(reads_, 0);
+    scope_ = scope;
+    part_ = part;
+    work(*this);
+    require_one_read();
+    scope_ = Scope::bucket;
+    scratch_used_ = scratch_used;
+    reads_ = reads;
+  }
+
+  /// Collective. If it returns true, it has read the gradient, and `host_.end` must follow.
+  bool sum_within_host() {
+    if (!host_.shares(bucket_, schedule_.plans_made(), entry().runs)) return false;
+    ++reads_;
+    write_in_place(scales_.local);
+    host_.begin(entry().shape, entry().runs, scales_.common);
+    return true;
+  }
+
+  void write_in_place(double scale) {
+    for (const Piece& piece : pieces()) {
+      if (deferred_.stays_on_its_stream(piece.id)) continue;
+      const Transfer transfer = read(schedule_.gradients().view(piece), piece, scale);
+      if (transfer.from.data != transfer.to.data || scale != 1) transfers_.push_back(transfer);
+    }
+    submit();
+  }
+
   [[nodiscard]] const Schedule::Entry& entry() const noexcept { return schedule_[bucket_]; }
   [[nodiscard]] WireMemory& memory() const noexcept { return schedule_.wire_memory(); }
 
@@ -167,11 +264,13 @@ class BucketExchange final : public Exchange {
     late_ = late;
     scratch_used_ = 0;
     reads_ = 0;
+    scope_ = Scope::bucket;
     schedule_.wire().reduce(*this);
-    if (reads_ != 1) misuse("must read the gradient with exactly one call of in_place or gather");
+    require_one_read();
   }
 
   [[nodiscard]] Transfer read(View to, const Piece& piece, double scale) const noexcept {
+    if (scope_ == Scope::host_sums) return {to, schedule_.gradients().view(piece), scale};
     if (!late_) return scaled_copy(to, local_.source(piece), scale);
     const ConstView whole = local_.late_source(piece.id);
     return scaled_copy(to, whole.data ? whole.slice(piece.offset, piece.count) : whole, scale);
@@ -184,7 +283,7 @@ class BucketExchange final : public Exchange {
     const auto pad_to = [&](std::size_t end) {
       if (end > written) transfers_.push_back(zeroing(flat.slice(written, end - written)));
     };
-    for (const auto& [piece, position, owner] : entry().layout.segments) {
+    for (const auto& [piece, position, owner] : shape().segments) {
       pad_to(position);
       append(source(flat.slice(position, piece.count), piece));
       written = position + piece.count;
@@ -213,6 +312,12 @@ class BucketExchange final : public Exchange {
     transfers_.clear();
   }
 
+  void require_one_read() const {
+    if (reads_ != 1) misuse("must read the gradient with exactly one call of in_place or gather");
+  }
+  void require_whole(const char* call) const {
+    if (scope_ != Scope::bucket) misuse(cat("calls ", call, " within in_parts"));
+  }
   void require_flat(ConstView flat, const char* call) const {
     if (flat.count != shape().count || !is_floating(flat.dtype)) {
       misuse(cat("must give ", call, " ", shape().count, " floating-point elements"));
@@ -229,7 +334,7 @@ class BucketExchange final : public Exchange {
     }
   }
   void require_bounds(ConstView view, Bounds bounds) const {
-    if (!bounds_fit(view, bounds, channel_.size())) {
+    if (!bounds_fit(view, bounds, shape().ranks())) {
       misuse("must give bounds that ascend from 0 within the view, one more than there are ranks");
     }
   }
@@ -244,6 +349,10 @@ class BucketExchange final : public Exchange {
   const LocalGradients& local_;
   DeferredCopies& deferred_;
   const Declaration& declared_;
+  HostStage host_;
+  BucketPart stripe_;
+  Scope scope_ = Scope::bucket;
+  BucketShape part_;
   std::vector<Transfer> transfers_;
   std::size_t bucket_ = 0;
   Scales scales_;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -51,6 +52,16 @@ class CommThread {
       concluding_ = conclude;
     }
     sync_->work.notify_one();
+  }
+
+  /// If the thread has nothing to do, returns how many jobs it has run. The caller then runs the
+  /// rest of the step itself.
+  std::optional<std::size_t> take_over() {
+    home_.refuse_if_forked();
+    const std::scoped_lock lock(sync_->mutex);
+    if (concluding_ || completed_ < posted_) return std::nullopt;
+    posted_ = 0;
+    return std::exchange(completed_, 0);
   }
 
   /// Waits a short while. True once all that was posted has run.

@@ -6,13 +6,14 @@
 #include <utility>
 
 #include "gradsync/detail/reducer/comm_thread.hpp"
+#include "gradsync/detail/reducer/head_starts.hpp"
 #include "gradsync/detail/reducer/step_runner.hpp"
 
 namespace gradsync::detail {
 
 /// Decides when each bucket is ready, and launches the buckets in the plan's order: on the
-/// communication thread if there is one, and on the caller's otherwise. The caller holds the
-/// reducer's lock, except in the two waits.
+/// communication thread if there is one and something can overlap, and on the caller's otherwise.
+/// The caller holds the reducer's lock, except in the two waits.
 class Launcher {
  public:
   Launcher(StepRunner& runner, Channel& channel, const Schedule& schedule, LocalGradients& local,
@@ -104,35 +105,50 @@ class Launcher {
   void launch_ready() {
     const std::size_t before = launched_;
     while (!accumulating_ && next_is_ready()) launch_next(true);
-    if (thread_ && launched_ > before) thread_->post(launched_, false);
+    if (thread_ && launched_ > before && head_starts_.worth_a_thread(before, schedule_.active().size())) post(false);
   }
 
   /// Launches the buckets below `end`, ready or not.
   void launch_below(std::size_t end, bool overlapped) {
     while (next().value_or(end) < end) launch_next(overlapped);
-    if (thread_) thread_->post(launched_, false);
+    if (thread_) post(false);
   }
 
-  /// Launches the rest, and lets the step conclude.
-  void finish() {
+  /// Launches the rest, and lets the step conclude. With `waits`, `await_conclusion` comes next, so
+  /// that it may do the work.
+  void finish(bool waits) {
+    head_starts_.end_step(declared_.finish_began);
     while (next()) launch_next(false);
     ChannelControl::set_reserved(channel_, true);
-    if (thread_) thread_->post(launched_, true);
+    if (!thread_) return;
+    if (waits) taken_over_ = thread_->take_over();
+    if (!taken_over_) post(true);
   }
 
   /// Completes the step. Returns what `StepRunner::conclude` does, and throws if the channel
   /// failed.
   std::exception_ptr await_conclusion() {
-    if (!thread_) run(CommThread::conclusion);
-    await_launched();
+    if (const auto done = std::exchange(taken_over_, std::nullopt)) {
+      for (std::size_t job = *done; job < launched_; ++job) run(job);
+      run(CommThread::conclusion);
+      channel_.throw_if_failed();
+    } else {
+      if (!thread_) run(CommThread::conclusion);
+      await_thread();
+    }
     launched_ = cursor_ = 0;
     ChannelControl::set_reserved(channel_, false);
     return std::exchange(rejection_, nullptr);
   }
 
+  /// Hands the communication thread all that has been launched. `await_thread` may follow.
+  void flush() {
+    if (thread_ && launched_ > 0) post(false);
+  }
+
   /// Waits until the communication thread, if there is one, has run all that it was given. The
   /// thread's own waits have deadlines, so this one needs none.
-  void await_launched() {
+  void await_thread() {
     try {
       while (thread_ && !thread_->caught_up()) {
         if (!wait_.interrupted || !wait_.interrupted()) continue;
@@ -155,6 +171,8 @@ class Launcher {
   }
 
  private:
+  void post(bool conclude) { thread_->post(launched_, conclude); }
+
   void launch_next(bool overlapped) {
     if (!overlapped) (void)next_is_ready();  // notes what held it back
     const std::size_t index = schedule_.active()[launched_];
@@ -196,6 +214,8 @@ class Launcher {
   std::size_t cursor_ = 0;    ///< The next bucket's pieces before this one were ready.
   bool accumulating_ = false;
   std::exception_ptr rejection_;
+  HeadStarts head_starts_;
+  std::optional<std::size_t> taken_over_;  ///< The first job that the caller's thread runs.
   std::optional<CommThread> thread_;
 };
 

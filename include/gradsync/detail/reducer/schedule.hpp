@@ -68,6 +68,7 @@ class Schedule {
     require_same(channel_, manifest);
     hash_ = manifest.hash();
     plan_ = std::move(plan);
+    ++plans_made_;
 
     gradients_.provide(plan_, compact);
     wire_memory_.provide(plan_, live, compact);
@@ -106,6 +107,7 @@ class Schedule {
   [[nodiscard]] std::span<const std::size_t> active() const noexcept { return active_; }
   [[nodiscard]] std::span<const ParamId> order() const noexcept { return order_; }
   [[nodiscard]] std::uint64_t hash() const noexcept { return hash_; }
+  [[nodiscard]] std::uint64_t plans_made() const noexcept { return plans_made_; }
   [[nodiscard]] std::uint64_t steps_unused(ParamId id) const noexcept { return steps_unused_[id]; }
   [[nodiscard]] bool follows_arrivals() const noexcept { return bucketing_.follows_arrivals(); }
   [[nodiscard]] wire::Any& wire() noexcept { return wire_; }
@@ -180,6 +182,7 @@ class Schedule {
   std::vector<ParamId> order_;
   Plan plan_;
   std::uint64_t hash_ = 0;
+  std::uint64_t plans_made_ = 0;
   std::vector<Entry> entries_;
   std::vector<std::size_t> active_;
   Buffer scratch_;

@@ -93,9 +93,13 @@ class StepControl {
     return unfinished;
   }
 
-  void await_launched() { launcher_.await_launched(); }
+  void await_launched() {
+    if (const Lock lock = state_.lock(); state_.phase() == Phase::open) launcher_.flush();
+    launcher_.await_thread();
+  }
 
-  void start_finish(Stream stream, Ending ending) {
+  /// With `waits`, the caller calls `wait` next.
+  void start_finish(Stream stream, Ending ending, bool waits = false) {
     const Lock lock = writes_.enter_after_copies(ending == Ending::abandon ? "abandon" : "finish");
     if (state_.spoiled()) ending = Ending::abandon;
     if (ending != Ending::abandon) writes_.require_no_open_slot("finish");
@@ -103,7 +107,7 @@ class StepControl {
     writes_.notify();
     on_device(channel_, [&] {
       streams_.use(stream);
-      launcher_.finish();
+      launcher_.finish(waits);
     });
   }
 

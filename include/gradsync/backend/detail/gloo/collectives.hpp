@@ -13,6 +13,7 @@
 
 #include "gradsync/backend/detail/gloo/groups.hpp"
 #include "gradsync/core/backend.hpp"
+#include "gradsync/core/host_level.hpp"
 #include "gradsync/device/host/device.hpp"
 
 namespace gradsync::detail {
@@ -43,40 +44,21 @@ class GlooCollectives {
     groups_->continue_collective([&] { sum_among(ranks, views, scale, watch); });
   }
 
+  /// For `SharedMemory`.
+  void run_among(const SubgroupCall& call, Watch& watch) {
+    groups_->continue_collective([&] { dispatch(call, *this, watch); });
+  }
+
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
-    groups_->collective([&] {
-      const View own = slice_of(view, bounds, rank_);
-      send_to_owners(view, bounds, watch, [&](std::size_t offset, std::size_t count) {
-        const ConstView rows(in_.data.get(), count * ranks(), view.dtype);
-        device().sum_rows(own.slice(offset, count), rows, scale, {});
-      });
-    });
+    groups_->collective([&] { reduce_scatter(groups_->everyone(), view, bounds, scale, watch); });
   }
 
   void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
-    groups_->collective([&] {
-      const std::size_t length = slice_of(send, bounds, rank_).count;
-      send_to_owners(send, bounds, watch, [&](std::size_t offset, std::size_t count) {
-        const std::byte* from = in_.data.get();
-        for (std::size_t r = 0; r < ranks(); ++r)
-          take(receive.slice((r * length) + offset, count), from);
-      });
-    });
+    groups_->collective([&] { all_to_all(groups_->everyone(), send, bounds, receive, watch); });
   }
 
   void all_gather(View view, Bounds bounds, Watch& watch) {
-    groups_->collective([&] {
-      for_each_round(view, bounds, [&](auto part, std::size_t /*offset*/) {
-        std::byte* to = out_.data.get();
-        for (int r = 0; r < size_; ++r) {
-          sent_.push_back(put(part(rank_), to));
-          received_.push_back(static_cast<std::int64_t>(part(r).bytes()));
-        }
-        exchange(everyone(watch), watch);
-        const std::byte* from = in_.data.get();
-        for (int r = 0; r < size_; ++r) take(part(r), from);
-      });
-    });
+    groups_->collective([&] { all_gather(groups_->everyone(), view, bounds, watch); });
   }
 
   void broadcast(View view, int root, Watch& watch) {
@@ -141,12 +123,14 @@ class GlooCollectives {
   }
 
  private:
+  template <class Collectives>
+  friend void dispatch(const SubgroupCall&, Collectives&, Watch&);
+
   static constexpr std::size_t chunk_bytes = std::size_t{4} << 20U;
   // Each round carries all the words, whereas Gloo's ring sends them twice in all. That matters
   // more than the rounds for the row sets of a large sparse table.
   static constexpr std::size_t most_disseminated_bytes = std::size_t{256} << 10U;
 
-  [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(size_); }
   GlooGroup& everyone(Watch& watch) { return groups_->group(groups_->everyone(), watch); }
 
   static std::int64_t put(ConstView from, std::byte*& to) {
@@ -216,18 +200,52 @@ class GlooCollectives {
     runs_.clear();
   }
 
+  void reduce_scatter(std::span<const int> ranks, View view, Bounds bounds, double scale,
+                      Watch& watch) {
+    GlooGroup& group = groups_->group(ranks, watch);
+    const View own = slice_of(view, bounds, group.rank());
+    send_to_owners(group, view, bounds, watch, [&](std::size_t offset, std::size_t count) {
+      const ConstView rows(in_.data.get(), count * ranks.size(), view.dtype);
+      device().sum_rows(own.slice(offset, count), rows, scale, {});
+    });
+  }
+
+  void all_to_all(std::span<const int> ranks, ConstView send, Bounds bounds, View receive,
+                  Watch& watch) {
+    GlooGroup& group = groups_->group(ranks, watch);
+    const std::size_t length = slice_of(send, bounds, group.rank()).count;
+    send_to_owners(group, send, bounds, watch, [&](std::size_t offset, std::size_t count) {
+      const std::byte* from = in_.data.get();
+      for (std::size_t r = 0; r < ranks.size(); ++r)
+        take(receive.slice((r * length) + offset, count), from);
+    });
+  }
+
+  void all_gather(std::span<const int> ranks, View view, Bounds bounds, Watch& watch) {
+    GlooGroup& group = groups_->group(ranks, watch);
+    for_each_round(view, bounds, [&](auto part, std::size_t /*offset*/) {
+      std::byte* to = out_.data.get();
+      for (int r = 0; r < group.size(); ++r) {
+        sent_.push_back(put(part(group.rank()), to));
+        received_.push_back(static_cast<std::int64_t>(part(r).bytes()));
+      }
+      exchange(group, watch);
+      const std::byte* from = in_.data.get();
+      for (int r = 0; r < group.size(); ++r) take(part(r), from);
+    });
+  }
+
   /// Calls `round(part, offset)` until the longest slice is covered. `part(r)` is what this round
-  /// covers of rank `r`'s slice, and may be empty.
+  /// covers of slice `r`, and may be empty.
   template <class Void, class Round>
   void for_each_round(BasicView<Void> view, Bounds bounds, Round round) {
+    const std::size_t slices = bounds.size() - 1;
     std::size_t longest = 0;
-    for (int r = 0; r < size_; ++r) {
-      longest = std::max(longest, slice_of(view, bounds, r).count);
-    }
+    for (std::size_t r = 0; r < slices; ++r) longest = std::max(longest, bounds[r + 1] - bounds[r]);
     const std::size_t stride =
-        std::min(longest, std::max<std::size_t>(chunk_bytes / size_of(view.dtype) / ranks(), 1));
+        std::min(longest, std::max<std::size_t>(chunk_bytes / size_of(view.dtype) / slices, 1));
     for (std::size_t offset = 0; offset < longest; offset += stride) {
-      reserve(stride * size_of(view.dtype) * ranks());
+      reserve(stride * size_of(view.dtype) * slices);
       sent_.clear();
       received_.clear();
       const auto part = [&](int r) {
@@ -239,15 +257,16 @@ class GlooCollectives {
     }
   }
 
-  /// After each round, `in_` has a row from each rank for `use(offset, count)`.
+  /// After each round, `in_` has a row from each of the group's ranks for `use(offset, count)`.
   template <class Use>
-  void send_to_owners(ConstView send, Bounds bounds, Watch& watch, Use use) {
+  void send_to_owners(GlooGroup& group, ConstView send, Bounds bounds, Watch& watch, Use use) {
     for_each_round(send, bounds, [&](auto part, std::size_t offset) {
       std::byte* to = out_.data.get();
-      for (int r = 0; r < size_; ++r) sent_.push_back(put(part(r), to));
-      received_.assign(ranks(), static_cast<std::int64_t>(part(rank_).bytes()));
-      exchange(everyone(watch), watch);
-      if (part(rank_).count > 0) use(offset, part(rank_).count);
+      for (int r = 0; r < group.size(); ++r) sent_.push_back(put(part(r), to));
+      const ConstView own = part(group.rank());
+      received_.assign(sent_.size(), static_cast<std::int64_t>(own.bytes()));
+      exchange(group, watch);
+      if (own.count > 0) use(offset, own.count);
     });
   }
 

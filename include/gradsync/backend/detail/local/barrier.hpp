@@ -46,6 +46,9 @@ class Barrier {
   Barrier(BarrierState& shared, std::span<BarrierRankState> local_ranks, int local_rank) noexcept
       : shared_(&shared), ranks_(local_ranks), local_rank_(static_cast<std::size_t>(local_rank)) {}
 
+  /// A rank that spins without a core of its own keeps the one that it waits for from running.
+  void set_core_for_each_rank(bool has) noexcept { has_core_ = has; }
+
   /// Returns when every rank has called it.
   void wait(Watch& watch) {
     throw_if_closed();
@@ -58,7 +61,9 @@ class Barrier {
     }
     // A short wait is cheaper than a sleep. It does not yield, since that would give a whole time
     // slice to any busy thread, while a sleeper is woken at once.
-    const auto spin_until = Clock::now() + std::chrono::microseconds(20);
+    // A communication thread spins less, since it may share its core with backward.
+    const std::chrono::microseconds spin(!has_core_ ? 0 : watch.on_caller_thread_ ? 200 : 20);
+    const auto spin_until = Clock::now() + spin;
     for (;;) {
       const std::uint32_t futex_word = shared_->futex_word.load();
       // Read first: a peer that aborts after this round must not fail it.
@@ -135,6 +140,7 @@ class Barrier {
   BarrierState* shared_ = nullptr;
   std::span<BarrierRankState> ranks_;
   std::size_t local_rank_ = 0;
+  bool has_core_ = true;
 };
 
 }  // namespace gradsync::detail

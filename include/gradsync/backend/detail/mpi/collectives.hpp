@@ -69,16 +69,16 @@ class MpiCollectives {
     for (const View& view : views) run_transfer({view, view, scale});
   }
 
-  void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
+  void reduce_scatter(std::span<const int> ranks, View view, Bounds bounds, double scale, Watch& watch) {
     ViewSequence sequence({&view, 1});
-    const Members members = members_of(everyone_);
+    const Members members = members_of(ranks);
     const Slices owned{bounds, size_of(view.dtype), members.chunk};
     reduce(members, sequence, owned.rounds(), owned, view.dtype, scale, false, watch);
   }
 
-  void all_gather(View view, Bounds bounds, Watch& watch) {
+  void all_gather(std::span<const int> ranks, View view, Bounds bounds, Watch& watch) {
     ViewSequence sequence({&view, 1});
-    const Members members = members_of(everyone_);
+    const Members members = members_of(ranks);
     const Slices owned{bounds, size_of(view.dtype), members.chunk};
     const auto post = [&](Round& round, std::size_t index) {
       const ByteRange mine = owned(members.me, index);
@@ -88,13 +88,13 @@ class MpiCollectives {
     window_.pipeline(owned.rounds(), sequence, watch, post, nothing);
   }
 
-  void all_to_all(ConstView send, Bounds bounds, View receive, Watch& watch) {
+  void all_to_all(std::span<const int> ranks, ConstView send, Bounds bounds, View receive, Watch& watch) {
     const View readable(const_cast<void*>(send.data), send.count, send.dtype);  // only read
     ViewSequence source({&readable, 1});
     ViewSequence target({&receive, 1});
-    const Members members = members_of(everyone_);
+    const Members members = members_of(ranks);
     const Slices owned{bounds, size_of(send.dtype), members.chunk};
-    const ConstView kept = slice_of(send, bounds, connection_.rank());
+    const ConstView kept = slice_of(send, bounds, static_cast<int>(members.me));
     const auto post = [&](Round& round, std::size_t index) {
       members.for_each_peer([&](std::size_t member, int peer) {
         const ByteRange row{member * kept.bytes(), (member + 1) * kept.bytes()};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -30,6 +32,9 @@ struct CallSignature {
 /// The processes of one host: their barrier, and the memory that they map from each other.
 class HostGroup {
  public:
+  /// A staging area stays in the cache between its writer and its readers.
+  static constexpr std::size_t area_bytes = std::size_t{128} << 10U;
+
   /// The size of the zeroed memory that holds the barrier, the mailboxes and the attendance.
   static std::size_t control_bytes(std::size_t local_ranks) noexcept {
     return sizeof(BarrierState) + (local_ranks * (sizeof(BarrierRankState) + sizeof(Mailbox))) +
@@ -48,6 +53,8 @@ class HostGroup {
     mailboxes_ = {reinterpret_cast<Mailbox*>(first_rank + local_ranks), local_ranks};
     attendance_.emplace(mailboxes_.data() + local_ranks, barrier_, ranks, local_rank_,
                         std::move(processes));
+    cpu_set_t& cores = mailboxes_[local_rank_].cores;
+    if (sched_getaffinity(0, sizeof(cores), &cores) != 0) std::memset(&cores, 0xff, sizeof(cores));
   }
   HostGroup(const HostGroup&) = delete;
   HostGroup& operator=(const HostGroup&) = delete;
@@ -59,6 +66,8 @@ class HostGroup {
     }
   }
 
+  [[nodiscard]] int local_rank() const noexcept { return static_cast<int>(local_rank_); }
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(mailboxes_.size()); }
   [[nodiscard]] Barrier& barrier() noexcept { return barrier_; }
   [[nodiscard]] Attendance& attendance() noexcept { return *attendance_; }
   [[nodiscard]] PeerCollectives& collectives() noexcept { return collectives_; }
@@ -73,8 +82,10 @@ class HostGroup {
     return {shared, own};
   }
 
-  [[nodiscard]] CallSignature sign(std::uint64_t operation, std::span<const View> views) const {
+  [[nodiscard]] CallSignature sign(std::uint64_t operation, std::span<const View> views,
+                                   Bounds bounds = {}) const {
     Hash call;
+    for (const std::size_t bound : bounds) call.add(bound);
     Hash location;
     bool shared = true;
     for (const View& view : views) {
@@ -92,10 +103,10 @@ class HostGroup {
   /// A barrier that also compares the ranks' calls. Returns whether all of them have their views in
   /// the same location of shared memory.
   bool agree(CallSignature mine, Watch& watch) {
-    // A rank may write its next signature while a peer still reads this one, but not the one after.
     const std::size_t turn = agreements_++ % 2;
     mailboxes_[local_rank_].signatures[turn] = mine;
     barrier_.wait(watch);
+    if (agreements_ == 1) barrier_.set_core_for_each_rank(has_core_for_each_rank());
     bool shared = mine.location != 0;
     for (const Mailbox& mailbox : mailboxes_) {
       if (mailbox.signatures[turn].call != mine.call) throw_different_collectives();
@@ -114,28 +125,51 @@ class HostGroup {
     };
   }
 
+  /// The staging area that this rank may write before its next `agree`.
+  [[nodiscard]] std::byte* next_area() const noexcept {
+    return mailboxes_[local_rank_].areas[agreements_ % 2].data();
+  }
+  /// The area that a rank wrote before the last `agree`. It stays as it is until the next.
+  [[nodiscard]] std::byte* area(int local_rank) const noexcept {
+    return mailboxes_[static_cast<std::size_t>(local_rank)].areas[(agreements_ + 1) % 2].data();
+  }
+
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
-    auto& shown = mailboxes_[local_rank_].words;
-    for (std::size_t first = 0; first < words.size(); first += shown.size()) {
-      const auto part = words.subspan(first, std::min(shown.size(), words.size() - first));
-      std::memcpy(shown.data(), part.data(), part.size_bytes());
+    constexpr std::size_t most = area_bytes / sizeof(std::uint64_t);
+    constexpr std::size_t most_combined_alone = 4096;
+    for (std::size_t first = 0; first < words.size(); first += most) {
+      const auto part = words.subspan(first, std::min(most, words.size() - first));
+      std::memcpy(next_area(), part.data(), part.size_bytes());
       agree({words.size(), 0}, watch);
-      collectives_.combine_bits(
-          [&](int local_rank, std::size_t) {
-            return mailboxes_[static_cast<std::size_t>(local_rank)].words.data();
-          },
-          View(shown.data(), part.size(), DType::i64));
+      if (part.size() * mailboxes_.size() <= most_combined_alone) {
+        for (int r = 0; r < size(); ++r) {
+          const auto* theirs = reinterpret_cast<const std::uint64_t*>(area(r));
+          for (std::size_t i = 0; i < part.size(); ++i) part[i] |= theirs[i];
+        }
+        continue;
+      }
+      collectives_.combine_bits([&](int r, std::size_t) -> void* { return area(r); },
+                                View(area(local_rank()), part.size(), DType::i64));
       barrier_.wait(watch);
-      std::memcpy(part.data(), shown.data(), part.size_bytes());
+      std::memcpy(part.data(), area(local_rank()), part.size_bytes());
     }
   }
 
  private:
-  /// What one rank shows to the others.
+  /// What one rank shows to the others. It has two of each and takes them in turn: a peer may still
+  /// read the last when this rank writes the next, but not when it writes the one after.
   struct alignas(64) Mailbox {
     std::array<CallSignature, 2> signatures;
-    alignas(64) std::array<std::uint64_t, 8192> words;
+    cpu_set_t cores;
+    alignas(64) std::array<std::array<std::byte, area_bytes>, 2> areas;
   };
+
+  /// Whether the ranks may run on as many cores as they are. It needs a barrier before it.
+  [[nodiscard]] bool has_core_for_each_rank() const noexcept {
+    cpu_set_t all{};
+    for (const Mailbox& mailbox : mailboxes_) CPU_OR(&all, &all, &mailbox.cores);
+    return CPU_COUNT(&all) >= size();
+  }
 
   struct Segment {
     std::weak_ptr<Mappings> mappings;

@@ -9,7 +9,10 @@
 #include <map>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
+
+#include "gradsync/core/host_level.hpp"
 
 namespace gradsync::detail {
 
@@ -27,6 +30,8 @@ struct HostMap {
   int senders = 1;
   /// The ranks with this local rank, one from each host, ascending. Empty unless this is a sender.
   std::vector<int> cross_host_ranks;
+  /// By rank. A place's `host` counts hosts in the order of its sender's `cross_host_ranks`.
+  std::vector<RankPlace> places;
 
   HostMap() = default;
 
@@ -41,10 +46,21 @@ struct HostMap {
     senders = static_cast<int>(keys.size());
     for (const auto& host : ranks_of)
       senders = std::min(senders, static_cast<int>(host.second.size()));
-    if (local_rank >= senders) return;
-    for (const auto& host : ranks_of)
-      cross_host_ranks.push_back(host.second[static_cast<std::size_t>(local_rank)]);
-    std::sort(cross_host_ranks.begin(), cross_host_ranks.end());
+    places.resize(keys.size());
+    const auto stride = static_cast<std::size_t>(senders);
+    for (std::size_t sender = 0; sender < stride; ++sender) {
+      std::vector<int> group;
+      group.reserve(hosts);
+      for (const auto& host : ranks_of) group.push_back(host.second[sender]);
+      std::sort(group.begin(), group.end());
+      for (std::size_t position = 0; position < hosts; ++position) {
+        const std::vector<int>& ranks = ranks_of[keys[static_cast<std::size_t>(group[position])]];
+        for (std::size_t i = sender; i < ranks.size(); i += stride) {
+          places[static_cast<std::size_t>(ranks[i])] = {position, static_cast<int>(sender)};
+        }
+      }
+      if (std::cmp_equal(sender, local_rank)) cross_host_ranks = std::move(group);
+    }
   }
 };
 
