@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -22,8 +23,6 @@ namespace gradsync::detail {
 struct alignas(64) BarrierState {
   enum State : std::uint32_t { open, closing, aborted, timed_out };
 
-  std::atomic<std::uint32_t> arrived;
-  std::atomic<std::uint32_t> completed;   ///< Barriers that everyone has reached.
   std::atomic<std::uint32_t> futex_word;  ///< Incremented to wake the waiting ranks.
   std::atomic<std::uint32_t> sleepers;
   std::atomic<std::uint32_t> state;
@@ -31,12 +30,14 @@ struct alignas(64) BarrierState {
   std::array<char, 512> reason;
 };
 
-/// One rank's part of that state.
+/// One rank's part of that state. It is one cache line, which the peers poll.
 struct alignas(64) BarrierRankState {
   enum Answer : std::uint32_t { unknown, present, missing };
 
   std::atomic<std::uint32_t> reached;  ///< Barriers that this rank has reached.
   std::atomic<std::uint32_t> answer;   ///< Set once, by the first rank to time out.
+  /// For the barrier's owner. What it writes before a barrier reaches the peers with `reached`.
+  std::array<std::array<std::uint64_t, 2>, 2> messages;
 };
 
 /// A barrier for ranks that share memory, with a deadline, an abort and a roll call.
@@ -52,29 +53,32 @@ class Barrier {
   /// Returns when every rank has called it.
   void wait(Watch& watch) {
     throw_if_closed();
-    const std::uint32_t before = ranks_[local_rank_].reached.fetch_add(1);
-    if (shared_->arrived.fetch_add(1) + 1 == ranks_.size()) {
-      shared_->arrived.store(0);
-      shared_->completed.store(before + 1);
-      wake_waiters();
+    ranks_[local_rank_].reached.store(++reached_);
+    std::size_t next = 0;  // the ranks before it have come
+    const auto complete = [&] {
+      while (next < ranks_.size() && (next == local_rank_ || !behind(ranks_[next], reached_))) ++next;
+      return next == ranks_.size();
+    };
+    if (complete()) {
+      if (shared_->sleepers.load() > 0) wake_waiters();
       return;
     }
     // A short wait is cheaper than a sleep. It does not yield, since that would give a whole time
-    // slice to any busy thread, while a sleeper is woken at once.
-    // A communication thread spins less, since it may share its core with backward.
+    // slice to any busy thread, while a sleeper is woken at once. A communication thread spins
+    // less, since it may share its core with backward.
     const std::chrono::microseconds spin(!has_core_ ? 0 : watch.on_caller_thread_ ? 200 : 20);
-    const auto spin_until = Clock::now() + spin;
+    for (const auto until = Clock::now() + spin; Clock::now() < until;) {
+      if (complete()) return;
+    }
+    const Sleeper sleeper(shared_->sleepers);
     for (;;) {
       const std::uint32_t futex_word = shared_->futex_word.load();
       // Read first: a peer that aborts after this round must not fail it.
       const bool is_closed = closed();
-      if (shared_->completed.load() != before) return;
+      if (complete()) return;
       if (is_closed) throw_if_closed();
-      if (Clock::now() < spin_until) continue;
       watch.check();
-      shared_->sleepers.fetch_add(1);
       sleep_while(shared_->futex_word, futex_word);
-      shared_->sleepers.fetch_sub(1);
     }
   }
 
@@ -91,9 +95,10 @@ class Barrier {
   /// barrier when the first rank gave up, so that all survivors name the same ones.
   std::vector<int> roll_call() {
     if (begin_closing()) {
-      const std::uint32_t completed = shared_->completed.load();
+      const bool waits = std::ranges::any_of(
+          ranks_, [&](const BarrierRankState& other) { return behind(other, reached_); });
       for (BarrierRankState& other : ranks_) {
-        other.answer.store(other.reached.load() == completed && &other != &ranks_[local_rank_]
+        other.answer.store(behind(other, reached_ + (waits ? 0 : 1)) && &other != &ranks_[local_rank_]
                                ? BarrierRankState::missing
                                : BarrierRankState::present);
       }
@@ -127,6 +132,20 @@ class Barrier {
   }
 
  private:
+  /// Counts a rank among those that the last one to come must wake.
+  struct Sleeper {
+    explicit Sleeper(std::atomic<std::uint32_t>& all) noexcept : count(all) { ++count; }
+    Sleeper(const Sleeper&) = delete;
+    Sleeper& operator=(const Sleeper&) = delete;
+    ~Sleeper() { --count; }
+    std::atomic<std::uint32_t>& count;
+  };
+
+  /// Whether a rank has reached fewer barriers than `count`. The counts wrap around.
+  static bool behind(const BarrierRankState& rank, std::uint32_t count) noexcept {
+    return static_cast<std::int32_t>(rank.reached.load() - count) < 0;
+  }
+
   bool begin_closing() noexcept {
     std::uint32_t expected = BarrierState::open;
     return shared_->state.compare_exchange_strong(expected, BarrierState::closing);
@@ -140,6 +159,7 @@ class Barrier {
   BarrierState* shared_ = nullptr;
   std::span<BarrierRankState> ranks_;
   std::size_t local_rank_ = 0;
+  std::uint32_t reached_ = 0;  ///< So only one copy of a rank's `Barrier` may wait.
   bool has_core_ = true;
 };
 

@@ -61,7 +61,7 @@ class StagedChannel {
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
     const auto ended = ended_ranks(watch);
-    group_->combine_bits(words, watch);
+    staged_->combine_bits(words, watch);
   }
 
   void abort(std::string_view reason) noexcept {

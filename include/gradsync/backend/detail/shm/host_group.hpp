@@ -16,6 +16,7 @@
 #include "gradsync/backend/detail/local/barrier.hpp"
 #include "gradsync/backend/detail/local/peer_collectives.hpp"
 #include "gradsync/backend/detail/shm/attendance.hpp"
+#include "gradsync/backend/detail/shm/staging_areas.hpp"
 #include "gradsync/detail/util/hash.hpp"
 
 namespace gradsync::detail {
@@ -32,14 +33,16 @@ struct CallSignature {
 /// The processes of one host: their barrier, and the memory that they map from each other.
 class HostGroup {
  public:
-  /// A staging area stays in the cache between its writer and its readers.
-  static constexpr std::size_t area_bytes = std::size_t{128} << 10U;
-
-  /// The size of the zeroed memory that holds the barrier, the mailboxes and the attendance.
+  /// The size of the zeroed memory that the ranks share: the barrier, their sets of cores, the
+  /// attendance and the staging areas.
   static std::size_t control_bytes(std::size_t local_ranks) noexcept {
-    return sizeof(BarrierState) + (local_ranks * (sizeof(BarrierRankState) + sizeof(Mailbox))) +
-           Attendance::bytes(local_ranks);
+    return sizeof(BarrierState) + (local_ranks * (sizeof(BarrierRankState) + sizeof(cpu_set_t))) +
+           Attendance::bytes(local_ranks) + staging_bytes(local_ranks);
   }
+
+  /// A staging area for data stays in the cache between its writer and its readers.
+  static constexpr std::size_t data_area_bytes = std::size_t{128} << 10U;
+  static constexpr std::size_t word_area_bytes = std::size_t{4} << 10U;
 
   /// `ranks` are those of this host, ascending.
   HostGroup(Buffer control, std::span<const int> ranks, int local_rank, PeerProcesses processes)
@@ -47,13 +50,13 @@ class HostGroup {
         local_rank_(static_cast<std::size_t>(local_rank)),
         collectives_(local_rank, static_cast<int>(ranks.size())) {
     const std::size_t local_ranks = ranks.size();
-    auto* state = static_cast<BarrierState*>(control_.get());
-    auto* first_rank = reinterpret_cast<BarrierRankState*>(state + 1);
-    barrier_ = Barrier(*state, {first_rank, local_ranks}, local_rank);
-    mailboxes_ = {reinterpret_cast<Mailbox*>(first_rank + local_ranks), local_ranks};
-    attendance_.emplace(mailboxes_.data() + local_ranks, barrier_, ranks, local_rank_,
+    auto* state = reinterpret_cast<BarrierState*>(staging() + staging_bytes(local_ranks));
+    states_ = {reinterpret_cast<BarrierRankState*>(state + 1), local_ranks};
+    barrier_ = Barrier(*state, states_, local_rank);
+    cores_ = {reinterpret_cast<cpu_set_t*>(states_.data() + local_ranks), local_ranks};
+    attendance_.emplace(cores_.data() + local_ranks, barrier_, ranks, local_rank_,
                         std::move(processes));
-    cpu_set_t& cores = mailboxes_[local_rank_].cores;
+    cpu_set_t& cores = cores_[local_rank_];
     if (sched_getaffinity(0, sizeof(cores), &cores) != 0) std::memset(&cores, 0xff, sizeof(cores));
   }
   HostGroup(const HostGroup&) = delete;
@@ -67,7 +70,7 @@ class HostGroup {
   }
 
   [[nodiscard]] int local_rank() const noexcept { return static_cast<int>(local_rank_); }
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(mailboxes_.size()); }
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(states_.size()); }
   [[nodiscard]] Barrier& barrier() noexcept { return barrier_; }
   [[nodiscard]] Attendance& attendance() noexcept { return *attendance_; }
   [[nodiscard]] PeerCollectives& collectives() noexcept { return collectives_; }
@@ -103,14 +106,17 @@ class HostGroup {
   /// A barrier that also compares the ranks' calls. Returns whether all of them have their views in
   /// the same location of shared memory.
   bool agree(CallSignature mine, Watch& watch) {
+    // A rank may write its next signature while a peer still reads this one, but not the one after.
     const std::size_t turn = agreements_++ % 2;
-    mailboxes_[local_rank_].signatures[turn] = mine;
+    states_[local_rank_].messages[turn] = {mine.call, mine.location};
     barrier_.wait(watch);
     if (agreements_ == 1) barrier_.set_core_for_each_rank(has_core_for_each_rank());
     bool shared = mine.location != 0;
-    for (const Mailbox& mailbox : mailboxes_) {
-      if (mailbox.signatures[turn].call != mine.call) throw_different_collectives();
-      shared = shared && mailbox.signatures[turn].location == mine.location;
+    for (std::size_t r = 0; r < states_.size(); ++r) {
+      if (r == local_rank_) continue;
+      const auto [call, location] = states_[r].messages[turn];
+      if (call != mine.call) throw_different_collectives();
+      shared = shared && location == mine.location;
     }
     return shared;
   }
@@ -125,49 +131,27 @@ class HostGroup {
     };
   }
 
-  /// The staging area that this rank may write before its next `agree`.
-  [[nodiscard]] std::byte* next_area() const noexcept {
-    return mailboxes_[local_rank_].areas[agreements_ % 2].data();
+  /// For the one `StagedCollectives` of this group.
+  [[nodiscard]] StagingAreas data_areas() const noexcept {
+    return {staging(), data_area_bytes, local_rank(), size()};
   }
-  /// The area that a rank wrote before the last `agree`. It stays as it is until the next.
-  [[nodiscard]] std::byte* area(int local_rank) const noexcept {
-    return mailboxes_[static_cast<std::size_t>(local_rank)].areas[(agreements_ + 1) % 2].data();
-  }
-
-  void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
-    constexpr std::size_t most = area_bytes / sizeof(std::uint64_t);
-    constexpr std::size_t most_combined_alone = 4096;
-    for (std::size_t first = 0; first < words.size(); first += most) {
-      const auto part = words.subspan(first, std::min(most, words.size() - first));
-      std::memcpy(next_area(), part.data(), part.size_bytes());
-      agree({words.size(), 0}, watch);
-      if (part.size() * mailboxes_.size() <= most_combined_alone) {
-        for (int r = 0; r < size(); ++r) {
-          const auto* theirs = reinterpret_cast<const std::uint64_t*>(area(r));
-          for (std::size_t i = 0; i < part.size(); ++i) part[i] |= theirs[i];
-        }
-        continue;
-      }
-      collectives_.combine_bits([&](int r, std::size_t) -> void* { return area(r); },
-                                View(area(local_rank()), part.size(), DType::i64));
-      barrier_.wait(watch);
-      std::memcpy(part.data(), area(local_rank()), part.size_bytes());
-    }
+  [[nodiscard]] StagingAreas word_areas() const noexcept {
+    return {staging() + StagingAreas::total_bytes(data_area_bytes, states_.size()), word_area_bytes,
+            local_rank(), size()};
   }
 
  private:
-  /// What one rank shows to the others. It has two of each and takes them in turn: a peer may still
-  /// read the last when this rank writes the next, but not when it writes the one after.
-  struct alignas(64) Mailbox {
-    std::array<CallSignature, 2> signatures;
-    cpu_set_t cores;
-    alignas(64) std::array<std::array<std::byte, area_bytes>, 2> areas;
-  };
+  static std::size_t staging_bytes(std::size_t local_ranks) noexcept {
+    return StagingAreas::total_bytes(data_area_bytes + word_area_bytes, local_ranks);
+  }
+  [[nodiscard]] std::byte* staging() const noexcept {
+    return static_cast<std::byte*>(control_.get());
+  }
 
   /// Whether the ranks may run on as many cores as they are. It needs a barrier before it.
   [[nodiscard]] bool has_core_for_each_rank() const noexcept {
     cpu_set_t all{};
-    for (const Mailbox& mailbox : mailboxes_) CPU_OR(&all, &all, &mailbox.cores);
+    for (const cpu_set_t& cores : cores_) CPU_OR(&all, &all, &cores);
     return CPU_COUNT(&all) >= size();
   }
 
@@ -198,7 +182,8 @@ class HostGroup {
   std::size_t local_rank_;
   Barrier barrier_;
   PeerCollectives collectives_;
-  std::span<Mailbox> mailboxes_;
+  std::span<BarrierRankState> states_;
+  std::span<cpu_set_t> cores_;
   std::optional<Attendance> attendance_;
   std::vector<Segment> segments_;
   std::uint64_t adopted_ = 0;

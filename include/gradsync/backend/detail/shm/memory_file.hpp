@@ -55,6 +55,7 @@ class MemoryFile {
     }
     address_ = {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(file_.number),
                 token, bytes};
+    (void)map();  // gets the huge pages now, since sharers that ask at once hinder each other
   }
 
   /// Opens another process's file.

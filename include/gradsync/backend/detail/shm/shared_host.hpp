@@ -65,7 +65,7 @@ class SharedHost final : public HostLevel {
   void reduce_scatter(View view, Bounds bounds, double scale, Watch& watch) {
     const CallSignature call = group_.sign(2, {&view, 1}, bounds);
     in_place_or_staged(
-        call, {&view, 1}, false, watch,
+        call, {&view, 1}, staged_.slices_faster(view), watch,
         [&](auto peers) { group_.collectives().reduce_scatter(peers, view, bounds, scale); },
         [&] { staged_.reduce_scatter(call.call, view, bounds, scale, watch); });
     bytes_sent_ += sent_to_owners(view, bounds, map_.local_rank);
@@ -74,7 +74,7 @@ class SharedHost final : public HostLevel {
   void all_gather(View view, Bounds bounds, Watch& watch) {
     const CallSignature call = group_.sign(3, {&view, 1}, bounds);
     in_place_or_staged(
-        call, {&view, 1}, false, watch,
+        call, {&view, 1}, staged_.slices_faster(view), watch,
         [&](auto peers) { group_.collectives().all_gather(peers, view, bounds); },
         [&] { staged_.all_gather(call.call, view, bounds, watch); });
     bytes_sent_ += sent_to_each_peer(slice_of(view, bounds, map_.local_rank), group_.size());
@@ -84,7 +84,7 @@ class SharedHost final : public HostLevel {
     const View shown(const_cast<void*>(send.data), send.count, send.dtype);  // peers only read it
     const CallSignature call = group_.sign(4, {&shown, 1}, bounds);
     in_place_or_staged(
-        call, {&shown, 1}, false, watch,
+        call, {&shown, 1}, staged_.slices_faster(send), watch,
         [&](auto peers) { group_.collectives().all_to_all(peers, send, bounds, receive); },
         [&] { staged_.all_to_all(call.call, send, bounds, receive, watch); });
     bytes_sent_ += sent_to_owners(send, bounds, map_.local_rank);
@@ -98,7 +98,7 @@ class SharedHost final : public HostLevel {
   }
 
   void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
-    at_barriers(watch, [&] { group_.combine_bits(words, watch); });
+    at_barriers(watch, [&] { staged_.combine_bits(words, watch); });
   }
 
   // `HostLevel`

@@ -31,12 +31,18 @@ class SharedMappings {
   static Buffer map(int file, std::size_t bytes, AfterFork after_fork, std::size_t offset = 0) {
     SharedMappings& all = instance();
     const auto entry = all.add(file, bytes, after_fork, static_cast<off_t>(offset));
+    // Most systems give shared memory huge pages only on this request. It may fail, and does before
+    // Linux 6.1.
+    constexpr int collapse = 25;  // MADV_COLLAPSE, which older headers lack
+    (void)madvise(entry->data, bytes, MADV_HUGEPAGE);
+    if (bytes >= huge_page) (void)madvise(entry->data, bytes - (bytes % huge_page), collapse);
     return {entry->data, [&all, entry](void* /*data*/) { all.remove(entry); }};
   }
 
  private:
   /// Up to this size, a copy at each fork is cheaper than a descriptor that stays open.
   static constexpr std::size_t most_copied_bytes = std::size_t{64} << 10U;
+  static constexpr std::size_t huge_page = std::size_t{2} << 20U;
   static constexpr int read_write = PROT_READ | PROT_WRITE;
 
   struct Mapping {
@@ -67,15 +73,32 @@ class SharedMappings {
     if (keeps_file) entry->file = fcntl(file, F_DUPFD_CLOEXEC, 0);
     entry->data = keeps_file && entry->file < 0
                       ? MAP_FAILED
-                      : mmap(nullptr, bytes, read_write, MAP_SHARED, file, offset);
+                      : map_aligned(file, bytes, offset);
     if (entry->data == MAP_FAILED) {
       const int code = errno;
       close_file(*entry);
       mappings_.erase(entry);
       throw std::system_error(code, std::generic_category());
     }
-    (void)madvise(entry->data, bytes, MADV_HUGEPAGE);
     return entry;
+  }
+
+  /// A huge page can be mapped only at an address that is a multiple of its size.
+  static void* map_aligned(int file, std::size_t bytes, off_t offset) noexcept {
+    if (bytes < huge_page) return mmap(nullptr, bytes, read_write, MAP_SHARED, file, offset);
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t length = (bytes + page - 1) / page * page;
+    void* room = mmap(nullptr, length + huge_page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED) return MAP_FAILED;
+    const std::size_t head = huge_page - (reinterpret_cast<std::uintptr_t>(room) % huge_page);
+    std::byte* const first = static_cast<std::byte*>(room) + head;
+    munmap(room, head);
+    if (head < huge_page) munmap(first + length, huge_page - head);
+    void* data = mmap(first, bytes, read_write, MAP_SHARED | MAP_FIXED, file, offset);
+    const int code = errno;
+    if (data == MAP_FAILED) munmap(first, length);
+    errno = code;
+    return data;
   }
 
   void remove(Entry entry) noexcept {

@@ -20,11 +20,41 @@ class StagedCollectives {
       : group_(group),
         rank_(group.local_rank()),
         size_(group.size()),
+        areas_(group.data_areas()),
+        word_areas_(group.word_areas()),
         sources_(static_cast<std::size_t>(size_)) {}
 
   /// Whether each rank should sum all of the data itself, which takes one barrier and not two.
   [[nodiscard]] bool sums_alone(std::size_t bytes) const noexcept {
     return bytes * sources_.size() <= most_summed_alone;
+  }
+
+  /// Whether a slicing collective is faster staged than in place, where it takes two barriers.
+  [[nodiscard]] bool slices_faster(ConstView view) const noexcept {
+    return size_ == 2 && view.bytes() <= chunk_bytes;
+  }
+
+  void combine_bits(std::span<std::uint64_t> words, Watch& watch) {
+    // Areas of their own, so that a step's data finds its areas where the last step left them.
+    const bool few = words.size_bytes() <= HostGroup::word_area_bytes;
+    StagingAreas& areas = few ? word_areas_ : areas_;
+    constexpr std::size_t most = chunk_bytes / sizeof(std::uint64_t);
+    for (std::size_t first = 0; first < words.size(); first += most) {
+      const auto part = words.subspan(first, std::min(most, words.size() - first));
+      copy(areas.next(), part.data(), part.size_bytes());
+      meet(areas, words.size(), watch);
+      if (size_ <= 2 || sums_alone(part.size_bytes())) {
+        for (int r = 0; r < size_; ++r) {
+          const auto* theirs = reinterpret_cast<const std::uint64_t*>(areas.of(r));
+          for (std::size_t i = 0; r != rank_ && i < part.size(); ++i) part[i] |= theirs[i];
+        }
+        continue;
+      }
+      group_.collectives().combine_bits([&](int r, std::size_t) -> void* { return areas.of(r); },
+                                        View(areas.of(rank_), part.size(), DType::i64));
+      group_.barrier().wait(watch);
+      copy(part.data(), areas.of(rank_), part.size_bytes());
+    }
   }
 
   void all_reduce(std::uint64_t call, std::span<const View> views, double scale, Watch& watch) {
@@ -64,11 +94,11 @@ class StagedCollectives {
     const std::size_t stride = chunk_bytes / size_of(view.dtype);
     for (std::size_t offset = 0; offset < longest(bounds); offset += stride) {
       const View own = part(view, bounds, rank_, offset, stride);
-      copy(group_.next_area(), own.data, own.bytes());
-      group_.agree({call, 0}, watch);
+      copy(areas_.next(), own.data, own.bytes());
+      meet(areas_, call, watch);
       for (int r = 0; r < size_; ++r) {
         const View theirs = part(view, bounds, r, offset, stride);
-        if (r != rank_) copy(theirs.data, group_.area(r), theirs.bytes());
+        if (r != rank_) copy(theirs.data, areas_.of(r), theirs.bytes());
       }
     }
   }
@@ -77,15 +107,20 @@ class StagedCollectives {
     for (std::size_t offset = 0; offset < view.bytes(); offset += chunk_bytes) {
       std::byte* const own = static_cast<std::byte*>(view.data) + offset;
       const std::size_t bytes = std::min(chunk_bytes, view.bytes() - offset);
-      if (rank_ == root) copy(group_.next_area(), own, bytes);
-      group_.agree({call, 0}, watch);
-      if (rank_ != root) copy(own, group_.area(root), bytes);
+      if (rank_ == root) copy(areas_.next(), own, bytes);
+      meet(areas_, call, watch);
+      if (rank_ != root) copy(own, areas_.of(root), bytes);
     }
   }
 
  private:
-  static constexpr std::size_t chunk_bytes = HostGroup::area_bytes;
+  static constexpr std::size_t chunk_bytes = HostGroup::data_area_bytes;
   static constexpr std::size_t most_summed_alone = std::size_t{64} << 10U;
+
+  void meet(StagingAreas& areas, std::uint64_t call, Watch& watch) {
+    areas.advance();
+    group_.agree({call, 0}, watch);
+  }
 
   static std::size_t copy(void* to, const void* from, std::size_t bytes) noexcept {
     if (bytes > 0) std::memcpy(to, from, bytes);
@@ -109,26 +144,26 @@ class StagedCollectives {
   }
 
   void reduce_runs(std::uint64_t call, std::size_t bytes, double scale, Watch& watch) {
-    std::byte* to = group_.next_area();
+    std::byte* to = areas_.next();
     for (const View& run : runs_) to += copy(to, run.data, run.bytes());
-    group_.agree({call, 0}, watch);
+    meet(areas_, call, watch);
     const DType dtype = runs_.front().dtype;
     std::size_t done = 0;
     // Two ranks read as much of each other's memory either way.
     if (size_ <= 2 || sums_alone(bytes)) {
       for (const View& run : runs_) {
         for (int r = 0; r < size_; ++r) {
-          sources_[static_cast<std::size_t>(r)] = r == rank_ ? run.data : group_.area(r) + done;
+          sources_[static_cast<std::size_t>(r)] = r == rank_ ? run.data : areas_.of(r) + done;
         }
         sum_into({{&run.data, 1}, sources_.data(), sources_.size()}, run.count, dtype, scale);
         done += run.bytes();
       }
     } else {
-      const View staged(group_.area(rank_), bytes / size_of(dtype), dtype);
-      group_.collectives().all_reduce([&](int r, std::size_t) { return group_.area(r); },
+      const View staged(areas_.of(rank_), bytes / size_of(dtype), dtype);
+      group_.collectives().all_reduce([&](int r, std::size_t) { return areas_.of(r); },
                                       {&staged, 1}, scale);
       group_.barrier().wait(watch);
-      for (const View& run : runs_) done += copy(run.data, group_.area(rank_) + done, run.bytes());
+      for (const View& run : runs_) done += copy(run.data, areas_.of(rank_) + done, run.bytes());
     }
     runs_.clear();
   }
@@ -136,20 +171,21 @@ class StagedCollectives {
   /// In each round, `sources_` has `count` elements of each rank's for `use(offset, count)`.
   template <class Use>
   void send_to_owners(std::uint64_t call, ConstView send, Bounds bounds, Watch& watch, Use use) {
-    const std::size_t row_bytes = chunk_bytes / sources_.size() / 8 * 8;
+    // Two ranks need one row each, and the same one stays in their caches.
+    const std::size_t row_bytes = chunk_bytes / (size_ == 2 ? 1 : sources_.size()) / 8 * 8;
     const auto row = [&](std::byte* area, int owner) {
-      return area + (static_cast<std::size_t>(owner) * row_bytes);
+      return area + (size_ == 2 ? 0 : static_cast<std::size_t>(owner) * row_bytes);
     };
     const std::size_t stride = row_bytes / size_of(send.dtype);
     for (std::size_t offset = 0; offset < longest(bounds); offset += stride) {
       for (int r = 0; r < size_; ++r) {
         const ConstView theirs = part(send, bounds, r, offset, stride);
-        if (r != rank_) copy(row(group_.next_area(), r), theirs.data, theirs.bytes());
+        if (r != rank_) copy(row(areas_.next(), r), theirs.data, theirs.bytes());
       }
-      group_.agree({call, 0}, watch);
+      meet(areas_, call, watch);
       const ConstView own = part(send, bounds, rank_, offset, stride);
       for (int r = 0; r < size_; ++r) {
-        sources_[static_cast<std::size_t>(r)] = r == rank_ ? own.data : row(group_.area(r), rank_);
+        sources_[static_cast<std::size_t>(r)] = r == rank_ ? own.data : row(areas_.of(r), rank_);
       }
       if (own.count > 0) use(offset, own.count);
     }
@@ -158,6 +194,8 @@ class StagedCollectives {
   HostGroup& group_;
   int rank_;
   int size_;
+  StagingAreas areas_;
+  StagingAreas word_areas_;
   std::vector<const void*> sources_;
   std::vector<View> runs_;  ///< What one round of an all-reduce carries.
 };
