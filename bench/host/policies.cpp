@@ -56,6 +56,7 @@ void policies(benchmark::State& state) {
   enter("policy_forbid", {.unused = unused::Forbid()});
   enter("policy_weighted", {.options = {.reduction = Reduction::weighted_mean}});
   enter("policy_clipped", {.clips = true});
+  enter("policy_clipped_measured", {.options = {.measure_norm = true}, .clips = true});
   contest.run(state);
   for (std::size_t i = 1; i < names.size(); ++i) contest.compare(names[i], names[i], "defaults");
 }

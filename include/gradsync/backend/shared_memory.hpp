@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "gradsync/backend/detail/shm/shared_host.hpp"
 #include "gradsync/backend/detail/shm/memory_sharing.hpp"
+#include "gradsync/backend/detail/shm/shared_host.hpp"
 #include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/core/backend.hpp"
 #include "gradsync/detail/util/compared_values.hpp"
@@ -90,9 +90,9 @@ class SharedMemory {
     if (host_) {
       detail::Sharing shared;
       collective(watch, [&] {
-        shared = detail::share_memory(inner_, host_->map().neighbours,
-                                      std::max<std::size_t>(bytes, 1), detail::AfterFork::values,
-                                      watch);
+        shared =
+            detail::share_memory(inner_, host_->map().neighbours, std::max<std::size_t>(bytes, 1),
+                                 detail::AfterFork::values, watch);
       });
       if (shared.refusal.empty()) return host_->group().adopt(std::move(shared.mappings), bytes);
       warn_once(shared.refusal + (one_host() ? ", so all ranks copy through a staging area"
@@ -241,10 +241,11 @@ class SharedMemory {
     segments_.clear();
     const detail::HostMap& map = host.map();
     if (!map.cross_host_ranks.empty()) {
-      detail::for_each_segment(
-          views, map.local_rank, map.senders,
-          [&](auto i, auto offset, auto count) { segments_.push_back(views[i].slice(offset, count)); });
-      host.sum(segments_, scale);
+      detail::for_each_segment(views, map.local_rank, map.senders,
+                               [&](auto i, auto offset, auto count) {
+                                 segments_.push_back(views[i].slice(offset, count));
+                               });
+      host.sum(segments_, scale, false);
       host.attend(watch,
                   [&] { inner_.all_reduce_among(map.cross_host_ranks, segments_, 1.0, watch); });
       host.share(segments_);

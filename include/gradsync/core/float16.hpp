@@ -26,6 +26,13 @@ GRADSYNC_ELEMENT std::uint32_t choose(bool first, std::uint32_t a, std::uint32_t
   return (a & mask) | (b & ~mask);
 }
 
+/// The nearest bfloat16, in the upper half of the result.
+GRADSYNC_ELEMENT std::uint32_t rounded_to_bf16(float value) {
+  const auto all = same_bits<std::uint32_t>(value);
+  const bool nan = static_cast<std::int32_t>(all & 0x7fffffffU) > 0x7f800000;  // signed is faster
+  return choose(nan, 0x7fc00000U, all + 0x7fffU + ((all >> 16U) & 1U));
+}
+
 }  // namespace detail
 
 /// An IEEE binary16 value, laid out like CUDA's `__half`. Conversion rounds to nearest even.
@@ -78,10 +85,7 @@ struct BFloat16 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
 #else
-    const auto all = detail::same_bits<std::uint32_t>(value);
-    const std::uint32_t rounded = all + 0x7fffU + ((all >> 16U) & 1U);
-    const bool nan = (all & 0x7fffffffU) > 0x7f800000U;
-    bits = static_cast<std::uint16_t>(detail::choose(nan, 0x7fc00000U, rounded) >> 16U);
+    bits = static_cast<std::uint16_t>(detail::rounded_to_bf16(value) >> 16U);
 #endif
   }
 

@@ -63,8 +63,8 @@ class HostLevel {
   /// A hash of where in shared memory the views lie, or 0 if one does not.
   [[nodiscard]] virtual std::uint64_t location(std::span<const View> views) const = 0;
 
-  /// Each view becomes `scale` times its sum over this host, on this rank alone.
-  virtual void sum(std::span<const View> views, double scale) = 0;
+  /// Each view becomes `scale` times its sum over this host: on this rank, or with `shared` on all.
+  virtual void sum(std::span<const View> views, double scale, bool shared) = 0;
   /// Copies the views to the other ranks of this host.
   virtual void share(std::span<const View> views) = 0;
   /// Every rank of every host calls it. `bytes_read` is what the neighbours' sums have read here.

@@ -47,6 +47,9 @@ struct Options {
   std::size_t block_elements = 0;
   /// Each adds 8 bytes for each rank to the step record, and no exchange.
   std::vector<Metric> metrics{};
+  /// For a loop that asks for the norm in every step: `finish` takes it, on shared memory while it
+  /// sums. `norm` and `clip` then do not see what the caller changes in the gradients afterwards.
+  bool measure_norm = false;
 };
 
 }  // namespace gradsync

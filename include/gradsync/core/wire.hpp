@@ -79,8 +79,8 @@ struct BucketShape {
 /// rank. It reads the gradient with exactly one call of `in_place` or `gather`.
 ///
 /// On the host the wire runs on the communication thread, or in `finish` on the caller's, and each
-/// call is complete when it returns. On a GPU each call is queued on `stream()`, where the wire may also launch kernels of
-/// its own.
+/// call is complete when it returns. On a GPU each call is queued on `stream()`, where the wire may
+/// also launch kernels of its own.
 class Exchange {
  public:
   Exchange() = default;
@@ -153,9 +153,9 @@ class Exchange {
   /// must use `gather`, `scatter` and the slicing collectives, and no state.
   virtual void in_parts(const std::function<void(Exchange&)>& work) { work(*this); }
 
-  /// For a sharded bucket: all that the plain wire does, where the gradients lie. If the backend
-  /// cannot, it does nothing and returns false.
-  virtual bool sum_shards_in_place() { return false; }
+  /// Does all that the plain wire does, if the reducer has a faster way than the collectives above.
+  /// If not, it does nothing and returns false.
+  virtual bool sum_in_place() { return false; }
 };
 
 /// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A

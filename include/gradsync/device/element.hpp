@@ -104,9 +104,12 @@ struct Quantizer {
   /// sends nothing, so it keeps all.
   [[nodiscard]] GRADSYNC_ELEMENT float feed_back(float& value, float residual) const {
     auto bits = same_bits<std::uint32_t>(residual);
-    bits = choose((bits & 0x7fffffffU) <= largest_residual, bits, 0);
-    const auto now = same_bits<float>(choose((bits & 0x7fffffffU) <= largest_feedback, bits,
-                                             (bits & 0x80000000U) | largest_feedback));
+    // Signed, since x86 has no unsigned comparison of vectors.
+    const auto largest = static_cast<std::int32_t>(largest_residual);
+    bits = choose(static_cast<std::int32_t>(bits & 0x7fffffffU) > largest, 0, bits);
+    const std::uint32_t size = bits & 0x7fffffffU;
+    const auto now =
+        same_bits<float>((bits ^ size) | (size < largest_feedback ? size : largest_feedback));
     value += now;
     return same_bits<float>(bits) - now;
   }
@@ -128,12 +131,15 @@ struct Quantizer {
   std::uint32_t largest_feedback = 0x7fffffffU;
 };
 
-/// Encodes one block, and leaves the rounding error in `values`. `residual` may be null.
-GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, float* __restrict values,
-                                     const float* __restrict residual) {
+GRADSYNC_ELEMENT Quantizer quantizer_of(const float* values) {
   std::uint32_t top = 0;
   for (std::size_t i = 0; i < QuantizedBlock::size; ++i) top = larger_magnitude(top, values[i]);
-  const Quantizer quantizer(top);
+  return Quantizer(top);
+}
+
+/// Encodes one block, and leaves the rounding error in `values`. `residual` may be null.
+GRADSYNC_ELEMENT void quantize_block(QuantizedBlock& __restrict block, Quantizer quantizer,
+                                     float* __restrict values, const float* __restrict residual) {
   block.scale = quantizer.scale;
   float waiting[QuantizedBlock::size];  // NOLINT(modernize-avoid-c-arrays): used in CUDA kernels
   if (residual != nullptr) {

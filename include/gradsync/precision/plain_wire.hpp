@@ -15,8 +15,8 @@ struct Plain {
   }
 
   static void reduce(Exchange& exchange) {
-    if (!exchange.shape().sharded) return sum(exchange);
-    if (!exchange.sum_shards_in_place()) exchange.in_parts(sum);
+    if (exchange.sum_in_place()) return;
+    exchange.shape().sharded ? exchange.in_parts(sum) : sum(exchange);
   }
 
  private:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -34,6 +35,14 @@ class GradientNorm {
     } else if (factor != 1) {
       scale(factor, {});
     }
+  }
+
+  /// Collective, on the host: ends a step whose squared norm is the sum of the ranks' shares.
+  void finish_with_share(double share) {
+    begin_result(State::measured);
+    *address() = share;
+    const View total = view();
+    channel_.all_reduce({&total, 1}, 1);
   }
 
   /// Ends a step that left no gradients.
@@ -128,6 +137,8 @@ class GradientNorm {
   void scale(double factor, Gate gate) {
     transfers_.clear();
     for (const View& one : gradients()) transfers_.push_back({one, one, factor});
+    // What a measuring pass has read last is still in the host's cache.
+    if (channel_.device().memory() == Memory::host) std::ranges::reverse(transfers_);
     if (!transfers_.empty()) channel_.device().transfer(transfers_, channel_.stream(), gate);
   }
 

@@ -23,12 +23,14 @@ namespace gradsync::detail {
 class BucketExchange final : public Exchange {
  public:
   BucketExchange(const Model& model, Channel& channel, Schedule& schedule,
-                 const LocalGradients& local, DeferredCopies& deferred, const Declaration& declared)
+                 const LocalGradients& local, DeferredCopies& deferred, SliceSquares& squares,
+                 const Declaration& declared)
       : model_(model),
         channel_(channel),
         schedule_(schedule),
         local_(local),
         deferred_(deferred),
+        squares_(squares),
         declared_(declared),
         host_(channel, schedule.gradients()) {}
 
@@ -46,7 +48,9 @@ class BucketExchange final : public Exchange {
   }
   [[nodiscard]] Device& device() const noexcept override { return channel_.device(); }
   [[nodiscard]] Stream stream() const noexcept override { return channel_.stream(); }
-  [[nodiscard]] const BucketShape& shape() const noexcept override { return scope_ == Scope::bucket ? entry().shape : part_; }
+  [[nodiscard]] const BucketShape& shape() const noexcept override {
+    return scope_ == Scope::bucket ? entry().shape : part_;
+  }
   [[nodiscard]] std::size_t index() const noexcept override { return bucket_; }
   [[nodiscard]] std::span<const Piece> pieces() const noexcept override {
     return schedule_.plan()[bucket_];
@@ -71,6 +75,7 @@ class BucketExchange final : public Exchange {
     ++reads_;
     deferred_.copy_on_own_stream(schedule_.plan()[bucket_], scale);
     write_in_place(scale);
+    squares_.miss();
     return entry().runs;
   }
 
@@ -87,6 +92,7 @@ class BucketExchange final : public Exchange {
       if (shape().sharded && owner != rank()) continue;
       append({schedule_.gradients().view(piece), flat.slice(position, piece.count), 1, late_});
     }
+    if (scope_ != Scope::stripe) squares_.miss();
     submit();
   }
 
@@ -171,10 +177,10 @@ class BucketExchange final : public Exchange {
     host_.hosts() == 1 ? run_on_stripes(work) : run_on_host_sums(work);
   }
 
-  bool sum_shards_in_place() override {
-    if (scope_ != Scope::bucket || late_ || host_.hosts() != 1 || !shape().sharded) return false;
-    if (!sum_within_host()) return false;
-    host_.end(shape());
+  bool sum_in_place() override {
+    const bool gains = host_.hosts() == 1 && (shape().sharded || squares_.wanted());
+    if (!gains || scope_ != Scope::bucket || late_ || !begin_within_host()) return false;
+    host_.sum_on_one_host(shape(), scales_.common, squares_);
     return true;
   }
 
@@ -203,12 +209,18 @@ class BucketExchange final : public Exchange {
         stripe_.add_slice(first, std::min(first + length, whole.bounds[r + 1]));
       }
       run_on_part(work, Scope::stripe, stripe_.shape());
+      for (const auto& [piece, position, owner] : part_.segments) {
+        if (!squares_.wanted() || owner != rank()) continue;
+        squares_.add(piece.id, schedule_.gradients().view(piece));
+      }
     }
     ++reads_;
   }
 
   void run_on_host_sums(const Work& work) {
-    if (!sum_within_host()) return work(*this);
+    squares_.miss();
+    if (!begin_within_host()) return work(*this);
+    host_.sum_for_other_hosts(entry().shape, scales_.common);
     // This rank's parts replace their residuals. The others wait for a plan in which it sends them.
     if (memory().residuals()) {
       for (const Piece& piece : pieces()) {
@@ -222,7 +234,7 @@ class BucketExchange final : public Exchange {
       if (part.count > 0) run_on_part(work, Scope::host_sums, part);
     }
     scales_ = whole;
-    host_.end(entry().shape);
+    host_.share_results(entry().shape);
   }
 
   void run_on_part(const Work& work, Scope scope, const BucketShape& part) {
@@ -237,12 +249,12 @@ class BucketExchange final : public Exchange {
     reads_ = reads;
   }
 
-  /// Collective. If it returns true, it has read the gradient, and `host_.end` must follow.
-  bool sum_within_host() {
+  /// Collective. If it returns true, it has read the gradient, and the neighbours may read it.
+  bool begin_within_host() {
     if (!host_.shares(bucket_, schedule_.plans_made(), entry().runs)) return false;
     ++reads_;
     write_in_place(scales_.local);
-    host_.begin(entry().shape, entry().runs, scales_.common);
+    host_.begin(entry().runs);
     return true;
   }
 
@@ -348,6 +360,7 @@ class BucketExchange final : public Exchange {
   Schedule& schedule_;
   const LocalGradients& local_;
   DeferredCopies& deferred_;
+  SliceSquares& squares_;
   const Declaration& declared_;
   HostStage host_;
   BucketPart stripe_;

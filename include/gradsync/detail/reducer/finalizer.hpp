@@ -5,17 +5,21 @@
 #include "gradsync/detail/comm/gradient_norm.hpp"
 #include "gradsync/detail/reducer/local_gradients.hpp"
 #include "gradsync/detail/reducer/schedule.hpp"
+#include "gradsync/detail/reducer/slice_squares.hpp"
 
 namespace gradsync::detail {
 
 /// The end of a step on the device: the last scale, the norm, and committing the wire's state.
 class Finalizer {
  public:
-  Finalizer(const Model& model, Channel& channel, Schedule& schedule, const LocalGradients& local)
+  Finalizer(const Model& model, Channel& channel, Schedule& schedule, const LocalGradients& local,
+            bool always_measures)
       : model_(model),
         channel_(channel),
         schedule_(schedule),
         local_(local),
+        always_measures_(always_measures || schedule.wire_memory().any()),
+        squares_(model.size(), always_measures_ && model.memory() == Memory::host),
         norm_(channel, model.sharded(), [this](std::vector<View>& views) { list(views); }) {}
   Finalizer(const Finalizer&) = delete;
   Finalizer& operator=(const Finalizer&) = delete;
@@ -23,7 +27,11 @@ class Finalizer {
   /// Multiplies a step's gradients by `factor`. With `measure`, the same pass yields the norm.
   /// `used` has the parameters whose residuals and state wait for the verdict.
   void finish(double factor, bool measure, Bits used) {
-    norm_.finish(factor, measure || schedule_.wire_memory().any());
+    if (const auto share = factor == 1 ? squares_.share(used) : std::nullopt) {
+      norm_.finish_with_share(*share);
+    } else {
+      norm_.finish(factor, measure || always_measures_);
+    }
     schedule_.wire_memory().await_verdict(used);
   }
 
@@ -38,6 +46,7 @@ class Finalizer {
   void settle_wire() { schedule_.wire_memory().commit(norm_); }
 
   [[nodiscard]] GradientNorm& norm() noexcept { return norm_; }
+  [[nodiscard]] SliceSquares& squares() noexcept { return squares_; }
 
   /// The part of a parameter's gradient that this rank gets.
   [[nodiscard]] View own_part(ParamId id) const noexcept {
@@ -57,6 +66,8 @@ class Finalizer {
   Channel& channel_;
   Schedule& schedule_;
   const LocalGradients& local_;
+  bool always_measures_;
+  SliceSquares squares_;
   GradientNorm norm_;
 };
 

@@ -8,6 +8,7 @@
 
 #include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/detail/plan/bucket_part.hpp"
+#include "gradsync/detail/reducer/slice_squares.hpp"
 #include "gradsync/detail/reducer/storage.hpp"
 
 namespace gradsync::detail {
@@ -50,22 +51,41 @@ class HostStage {
     return answer.shared;
   }
 
-  /// Collective, once shared `runs` hold this rank's contribution. Sums the slices that this rank
-  /// sends over its host. `end` must follow.
-  void begin(const BucketShape& shape, std::span<const View> runs, double scale) {
+  /// Collective, once shared `runs` hold this rank's contribution. One of the two sums follows.
+  void begin(std::span<const View> runs) {
     const auto combine = [&](auto words) { channel_.combine_bits(words); };
     if (!same_on_all_ranks(level_->location(runs), combine)) {
       channel_.fail_together(MismatchError(
           "the ranks are exchanging different buckets. Every rank must finish every step."));
     }
+  }
+
+  /// Collective: the whole exchange of a job that has one host.
+  void sum_on_one_host(const BucketShape& shape, double scale, SliceSquares& squares) {
+    constexpr std::size_t cached_elements = std::size_t{1} << 14U;
+    std::size_t own = 0;
+    for (const Segment& segment : part(shape, 0).segments) {
+      const View all = gradients_.view(segment.piece);
+      const std::size_t length = squares.wanted() ? cached_elements : all.count;
+      for (std::size_t first = 0; first < all.count; first += length) {
+        const View block = all.slice(first, std::min(length, all.count - first));
+        level_->sum({&block, 1}, scale, !shape.sharded);
+        if (squares.wanted()) squares.add(segment.piece.id, block);
+      }
+      own += all.bytes();
+    }
+    end(shape, own);
+  }
+
+  /// Sums over this host the slices that this rank sends. `share_results` must follow.
+  void sum_for_other_hosts(const BucketShape& shape, double scale) {
     views_.clear();
     for (std::size_t index = 0; index < parts(); ++index) {
       for (const Segment& segment : part(shape, index).segments) {
         views_.push_back(gradients_.view(segment.piece));
       }
     }
-    level_->sum(views_, scale);
-    bytes_read_ = total_bytes(runs) - total_bytes(views_);
+    level_->sum(views_, scale, false);
   }
 
   /// Valid until the next call.
@@ -88,7 +108,8 @@ class HostStage {
   }
 
   /// Collective: gives the neighbours the results that they need.
-  void end(const BucketShape& shape) {
+  void share_results(const BucketShape& shape) {
+    const std::size_t own = total_bytes(views_);
     if (!shape.sharded) level_->share(views_);
     for (std::size_t index = 1; shape.sharded && index < parts(); ++index) {
       views_.clear();  // the first part has the sender's own shards
@@ -97,7 +118,7 @@ class HostStage {
       }
       level_->share(views_);
     }
-    ChannelControl::collective(channel_, [&](Watch& watch) { level_->barrier(bytes_read_, watch); });
+    end(shape, own);
   }
 
  private:
@@ -105,6 +126,14 @@ class HostStage {
     std::uint64_t plan = 0;
     bool shared = false;
   };
+
+  /// The neighbours have read all of the bucket here but `own` bytes.
+  void end(const BucketShape& shape, std::size_t own) {
+    std::size_t count = 0;
+    for (const Segment& segment : shape.segments) count += segment.piece.count;
+    const std::size_t read = (count * size_of(shape.dtype)) - own;
+    ChannelControl::collective(channel_, [&](Watch& watch) { level_->barrier(read, watch); });
+  }
 
   Channel& channel_;
   HostLevel* level_;
@@ -115,7 +144,6 @@ class HostStage {
   std::vector<Answer> answers_;  ///< By bucket.
   BucketPart part_;
   std::vector<View> views_;
-  std::size_t bytes_read_ = 0;
 };
 
 }  // namespace gradsync::detail

@@ -99,14 +99,15 @@ class ReducerCore {
 
   // A step's collectives
   StepProtocol protocol_{channel_, options_.reduction, blank_record()};
-  BucketExchange exchange_{model_, channel_, schedule_, local_, deferred_, state_.declared()};
+  Finalizer finalizer_{model_, channel_, schedule_, local_, options_.measure_norm};
+  BucketExchange exchange_{
+      model_, channel_, schedule_, local_, deferred_, finalizer_.squares(), state_.declared()};
   BucketSender sender_{channel_,          schedule_,       local_, exchange_,
                        state_.declared(), state_.report(), trace()};
   StepPin pin_{model_, blank_record()};
   Replanner replanner_{model_, channel_, schedule_, forecast_, trace()};
   RecordWriter writer_{model_, schedule_, local_, forecast_, replanner_, pin_};
   UnusedCheck unused_;
-  Finalizer finalizer_{model_, channel_, schedule_, local_};
   StepRunner runner_{{protocol_, sender_, writer_, unused_, pin_, replanner_, finalizer_, metrics_},
                      channel_,
                      schedule_,

@@ -11,7 +11,7 @@ class Results final : public NormHolder {
  public:
   using Lock = StepState::Lock;
 
-  Results(StepState& state, ConcurrentWrites& writes, const Model& model, const Schedule& schedule,
+  Results(StepState& state, ConcurrentWrites& writes, const Model& model, Schedule& schedule,
           LocalGradients& local, StreamOrder& streams, Finalizer& finalizer,
           const Launcher& launcher)
       : state_(state),
@@ -44,6 +44,7 @@ class Results final : public NormHolder {
     const auto& residuals = schedule_.wire_memory().residuals();
     if (!residuals || !residuals->has(id)) return {nullptr, 0, DType::f32, model_.memory()};
     state_.label("residual");
+    schedule_.wire_memory().promise_addresses();
     streams_.communicate(stream, [&] { finalizer_.settle_wire(); });
     return residuals->view(id);
   }
@@ -85,7 +86,7 @@ class Results final : public NormHolder {
   StepState& state_;
   ConcurrentWrites& writes_;
   const Model& model_;
-  const Schedule& schedule_;
+  Schedule& schedule_;
   LocalGradients& local_;
   StreamOrder& streams_;
   Finalizer& finalizer_;

@@ -46,6 +46,7 @@ inline std::vector<std::string> shared_settings(const Options& options, const Po
           cat("broadcast_parameters ", options.broadcast_parameters ? "on" : "off"),
           cat("check_replicas_every ", options.check_replicas_every),
           cat("block_elements ", options.block_elements),
+          cat("measure_norm ", options.measure_norm ? "on" : "off"),
           wire_text(policies.precision.wire.traits().name, policies.precision.wire.settings()),
           traits_text(policies.precision.wire.traits()),
           cat(policies.bucketing.sharded() ? "sharded" : "unsharded", " bucketing",

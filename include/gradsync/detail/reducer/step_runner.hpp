@@ -64,7 +64,10 @@ class StepRunner {
       stages_.sender.send_woken_buckets(used, late);
     }
     report_.replanned = !stages_.pin.active() && stages_.replanner.apply(record, declared_.step);
-    if (!report_.late.empty()) stages_.sender.repair(late);
+    if (!report_.late.empty()) {
+      stages_.sender.repair(late);
+      stages_.finalizer.squares().miss();
+    }
 
     const PhaseMarker marker(channel_, trace_, {"finalise", declared_.step});
     local_.end_step(
@@ -90,6 +93,8 @@ class StepRunner {
     if (stages_.sender.in_step()) return;
     stages_.sender.begin_step(stages_.protocol.agree_on_scales(declared_));
     stages_.finalizer.settle_wire();
+    stages_.finalizer.squares().begin_step();
+    if (schedule_.active().empty()) stages_.finalizer.squares().miss();
   }
 
   /// Sets the report's outcome. Returns the error of a step that is rejected.

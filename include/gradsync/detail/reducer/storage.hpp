@@ -77,6 +77,12 @@ class Storage {
     if (!old_blocks.empty()) channel_.device().hold(old_blocks, channel_.stream());
   }
 
+  /// Trades arrays with a storage that has been provided for the same plans.
+  void swap(Storage& other) noexcept {
+    data_.swap(other.data_);
+    arrays_.swap(other.arrays_);
+  }
+
   /// A bucket's memory in as few views as possible, of the same sizes on every rank.
   [[nodiscard]] std::vector<View> runs(const Bucket& pieces) const {
     const auto position = [&](std::size_t i) { return arrays_[pieces[i].id].order; };

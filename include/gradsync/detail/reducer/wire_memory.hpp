@@ -45,6 +45,9 @@ class WireMemory {
     if (!transfers_.empty()) channel_.device().transfer(transfers_, channel_.stream());
   }
 
+  /// For a caller that was given a view of a residual, and may keep it.
+  void promise_addresses() noexcept { addresses_promised_ = true; }
+
   /// Where this step writes.
   View next_residual(const Piece& piece) noexcept {
     written_[piece.id].residual = true;
@@ -71,10 +74,13 @@ class WireMemory {
     if (!std::exchange(undecided_, false)) return;
     wire_.accept(channel_.device(), channel_.stream(), norm.if_finite());
     const bool commit_on_host = states_.any_on_host() && norm.read().finite;
+    const bool swaps = may_swap_residuals() && norm.read().finite;
+    if (swaps) residuals_->swap(*next_residuals_);
     transfers_.clear();
     for (ParamId id = 0; id < written_.size(); ++id) {
       const Written written = std::exchange(written_[id], {});
-      if (written.residual) transfers_.push_back({residuals_->view(id), next_residuals_->view(id)});
+      if (written.residual && !swaps)
+        transfers_.push_back({residuals_->view(id), next_residuals_->view(id)});
       if (!written.state) continue;
       if (!states_.on_host(id)) {
         transfers_.push_back({states_.current(id), states_.next(id)});
@@ -93,6 +99,15 @@ class WireMemory {
     bool state = false;
   };
 
+  /// A GPU's gate decides without the host, so it needs the copy.
+  [[nodiscard]] bool may_swap_residuals() const noexcept {
+    if (!residuals_ || addresses_promised_ || model_.memory() != Memory::host) return false;
+    for (ParamId id = 0; id < written_.size(); ++id) {
+      if (residuals_->has(id) && !written_[id].residual) return false;
+    }
+    return true;
+  }
+
   const Model& model_;
   Channel& channel_;
   wire::Any& wire_;
@@ -101,6 +116,7 @@ class WireMemory {
   std::optional<Storage> next_residuals_;
   std::vector<Written> written_;  ///< By id, since the last commit.
   bool undecided_ = false;
+  bool addresses_promised_ = false;
   std::vector<Transfer> transfers_;
 };
 

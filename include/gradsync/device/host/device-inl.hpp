@@ -14,6 +14,7 @@
 
 #include "gradsync/detail/util/linkage.hpp"
 #include "gradsync/device/host/device.hpp"
+#include "gradsync/device/host/f16c.hpp"
 #include "gradsync/device/host/loops.hpp"
 
 namespace gradsync {
@@ -51,8 +52,10 @@ inline double scale_and_square(View view, double scale) {
   for (std::size_t first = 0; first < view.count; first += part_length) {
     const View part = view.slice(first, std::min(part_length, view.count - first));
     run_transfer({part, part, scale});
+    const std::size_t readable = view.count - first;
     total += visit_floating(view.dtype, [&]<class T>(T) {
-      return run_vectorized<SquareLoop<T>>(static_cast<const void*>(part.data), part.count);
+      return run_vectorized<SquareLoop<T>>(static_cast<const void*>(part.data), part.count,
+                                           readable);
     });
   }
   return total;
@@ -132,16 +135,23 @@ class HostDevice final : public Device, private BlockKernels {
   }
 
   void to_halves(View blocks, ConstView values, Stream /*stream*/) override {
-    run_vectorized<ToHalvesLoop>(static_cast<HalfBlock*>(blocks.data),
-                                 static_cast<const float*>(values.data),
-                                 values.count / HalfBlock::size);
+    auto* run = run_portable<ToHalvesLoop, HalfBlock*, const float*, std::size_t>;
+#ifdef __x86_64__
+    if (has_f16c()) run = to_halves_f16c;
+#endif
+    run(static_cast<HalfBlock*>(blocks.data), static_cast<const float*>(values.data),
+        values.count / HalfBlock::size);
   }
 
   void from_halves(View values, ConstView blocks, double scale, Stream /*stream*/) override {
     const std::size_t count = values.count / HalfBlock::size;
     if (count == 0) return;
-    run_vectorized<FromHalvesLoop>(
-        static_cast<float*>(values.data), static_cast<const HalfBlock*>(blocks.data), count,
+    auto* run =
+        run_portable<FromHalvesLoop, float*, const HalfBlock*, std::size_t, std::size_t, float>;
+#ifdef __x86_64__
+    if (has_f16c()) run = from_halves_f16c;
+#endif
+    run(static_cast<float*>(values.data), static_cast<const HalfBlock*>(blocks.data), count,
         blocks.bytes() / sizeof(HalfBlock) / count, static_cast<float>(scale));
   }
 };

@@ -18,6 +18,16 @@
 
 #define GRADSYNC_HOST_INLINE __attribute__((always_inline)) inline
 
+// The first keeps a short array in registers at -O2 too. The second leaves a short loop whole for
+// the vectoriser. nvcc does not know the pragma.
+#ifdef __CUDACC__
+#define GRADSYNC_UNROLLED
+#define GRADSYNC_NOT_UNROLLED
+#else
+#define GRADSYNC_NOT_UNROLLED _Pragma("GCC unroll 1")
+#define GRADSYNC_UNROLLED _Pragma("GCC unroll 8")
+#endif
+
 namespace gradsync::detail {
 
 enum class Isa : std::uint8_t { portable, avx2, avx512 };

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstring>
 #include <span>
@@ -128,6 +129,10 @@ struct SumLoop {
   template <std::size_t length>
   GRADSYNC_HOST_INLINE static void block(const SumOperands& operands, std::size_t first,
                                          std::size_t ahead, Wide<T> scale) {
+    if constexpr (std::is_same_v<T, BFloat16> && length > 1 &&
+                  std::endian::native == std::endian::little) {
+      return pairs_of_bf16(operands, first, ahead, scale);
+    }
     using W = Wide<T>;
     W sum[length];  // NOLINT(modernize-avoid-c-arrays): std::array's members may not inline here
     const void* from = operands.source(0);
@@ -145,15 +150,53 @@ struct SumLoop {
       for (std::size_t k = 0; k < length; ++k) store_at(to, first + k, load_at<T>(result, k));
     }
   }
+
+  // Two bf16 values in one word widen with a shift and a mask, where single ones need shuffles.
+  GRADSYNC_HOST_INLINE static void pairs_of_bf16(const SumOperands& operands, std::size_t first,
+                                                 std::size_t ahead, Wide<T> scale) {
+    constexpr std::size_t pairs = block_length / 2;
+    constexpr std::uint32_t upper = 0xffff0000U;
+    float low[pairs];   // NOLINT(modernize-avoid-c-arrays)
+    float high[pairs];  // NOLINT(modernize-avoid-c-arrays)
+    const void* from = operands.source(0);
+    prefetch<T, block_length>(from, ahead);
+    for (std::size_t k = 0; k < pairs; ++k) {
+      const auto pair = load_at<std::uint32_t>(from, (first / 2) + k);
+      low[k] = same_bits<float>(pair << 16U);
+      high[k] = same_bits<float>(pair & upper);
+    }
+    for (std::size_t s = 1; s < operands.source_count; ++s) {
+      from = operands.source(s);
+      prefetch<T, block_length>(from, ahead);
+      for (std::size_t k = 0; k < pairs; ++k) {
+        const auto pair = load_at<std::uint32_t>(from, (first / 2) + k);
+        low[k] += same_bits<float>(pair << 16U);
+        high[k] += same_bits<float>(pair & upper);
+      }
+    }
+    std::uint32_t result[pairs];  // NOLINT(modernize-avoid-c-arrays)
+    for (std::size_t k = 0; k < pairs; ++k) {
+      result[k] = (rounded_to_bf16(low[k] * static_cast<float>(scale)) >> 16U) |
+                  (rounded_to_bf16(high[k] * static_cast<float>(scale)) & upper);
+    }
+    for (void* to : operands.targets) {
+      GRADSYNC_INDEPENDENT
+      for (std::size_t k = 0; k < pairs; ++k) store_at(to, (first / 2) + k, result[k]);
+    }
+  }
 };
 
 template <class T>
 struct SquareLoop {
-  GRADSYNC_HOST_INLINE static double run(const void* data, std::size_t count) {
+  /// It asks early for elements past `count`, up to `readable`.
+  GRADSYNC_HOST_INLINE static double run(const void* data, std::size_t count,
+                                         std::size_t readable) {
     constexpr std::size_t lanes = 16;
     double sums[lanes] = {};  // NOLINT(modernize-avoid-c-arrays)
     std::size_t first = 0;
     for (; first + lanes <= count; first += lanes) {
+      prefetch<T, lanes>(data, std::min(first + lead<T>, readable - lanes));
+      GRADSYNC_NOT_UNROLLED
       for (std::size_t k = 0; k < lanes; ++k) sums[k] += squared(load_at<T>(data, first + k));
     }
     double total = 0;
@@ -166,9 +209,14 @@ struct SquareLoop {
 struct QuantizeLoop {
   GRADSYNC_HOST_INLINE static void run(QuantizedBlock* blocks, float* values, std::size_t count,
                                        Feedback feedback) {
+    if (count == 0) return;
+    // Each block's scale is worked out a block early, since its divisions take long to arrive.
+    Quantizer next = quantizer_of(values);
     for (std::size_t b = 0; b < count; ++b) {
       const std::size_t at = b * QuantizedBlock::size;
-      quantize_block(blocks[b], values + at,
+      const Quantizer quantizer = next;
+      if (b + 1 < count) next = quantizer_of(values + at + QuantizedBlock::size);
+      quantize_block(blocks[b], quantizer, values + at,
                      feedback.reaches(b) ? feedback.residual + at : nullptr);
     }
   }

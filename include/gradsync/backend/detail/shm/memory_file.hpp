@@ -43,6 +43,9 @@ class MemoryFile {
     const std::uint64_t token = (std::uint64_t{random()} << 32U) | random();
     file_.number = checked(memfd_create(name(token).c_str(), MFD_CLOEXEC));
     checked(fchmod(file_.number, S_IRUSR | S_IWUSR));
+    address_ = {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(file_.number),
+                token, bytes};
+    ask_for_huge_pages();
     // In parts, since a signal undoes the whole of one call.
     constexpr std::size_t part = std::size_t{16} << 20U;
     for (std::size_t done = 0; done < bytes;) {
@@ -53,9 +56,6 @@ class MemoryFile {
         fail(errno);
       }
     }
-    address_ = {static_cast<std::uint64_t>(getpid()), static_cast<std::uint64_t>(file_.number),
-                token, bytes};
-    (void)map();  // gets the huge pages now, since sharers that ask at once hinder each other
   }
 
   /// Opens another process's file.
@@ -85,6 +85,18 @@ class MemoryFile {
   static int checked(int result) {
     if (result < 0) fail(errno);
     return result;
+  }
+
+  /// Mapping turns each stretch that has a page into a huge one. Doing so now saves allocating the
+  /// small pages, and sharers that ask at the same time would hinder each other.
+  void ask_for_huge_pages() const {
+    constexpr std::size_t huge = SharedMappings::huge_page;
+    if (address_.bytes < huge) return;
+    checked(ftruncate(file_.number, static_cast<off_t>(address_.bytes)));
+    for (std::size_t first = 0; first + huge <= address_.bytes; first += huge) {
+      (void)fallocate(file_.number, 0, static_cast<off_t>(first), 1);
+    }
+    (void)map();
   }
 
   /// The kernel answers these two excesses with a signal and not with an error.

@@ -114,10 +114,11 @@ class SharedHost final : public HostLevel {
     return group_.sign(0, views).location;
   }
 
-  void sum(std::span<const View> views, double scale) override {
+  void sum(std::span<const View> views, double scale, bool shared) override {
     for (std::size_t i = 0; i < views.size(); ++i) {
       group_.collectives().sum(group_.peers_of(views), i, 0, views[i].count, views[i].dtype, scale,
-                               false);
+                               shared);
+      if (shared) bytes_sent_ += sent_to_each_peer(views[i], group_.size());
     }
   }
 

@@ -26,6 +26,8 @@ enum class AfterFork : std::uint8_t {
 /// This process's shared mappings. It replaces each with private memory in a forked child.
 class SharedMappings {
  public:
+  static constexpr std::size_t huge_page = std::size_t{2} << 20U;
+
   /// Maps part of a file, which may then be closed. Only `AfterFork::zeros` allows an `offset`.
   /// Throws `std::system_error`.
   static Buffer map(int file, std::size_t bytes, AfterFork after_fork, std::size_t offset = 0) {
@@ -42,7 +44,6 @@ class SharedMappings {
  private:
   /// Up to this size, a copy at each fork is cheaper than a descriptor that stays open.
   static constexpr std::size_t most_copied_bytes = std::size_t{64} << 10U;
-  static constexpr std::size_t huge_page = std::size_t{2} << 20U;
   static constexpr int read_write = PROT_READ | PROT_WRITE;
 
   struct Mapping {
@@ -71,9 +72,7 @@ class SharedMappings {
     const auto entry = mappings_.insert(mappings_.end(), {nullptr, bytes, after_fork});
     const bool keeps_file = after_fork == AfterFork::values && bytes > most_copied_bytes;
     if (keeps_file) entry->file = fcntl(file, F_DUPFD_CLOEXEC, 0);
-    entry->data = keeps_file && entry->file < 0
-                      ? MAP_FAILED
-                      : map_aligned(file, bytes, offset);
+    entry->data = keeps_file && entry->file < 0 ? MAP_FAILED : map_aligned(file, bytes, offset);
     if (entry->data == MAP_FAILED) {
       const int code = errno;
       close_file(*entry);
