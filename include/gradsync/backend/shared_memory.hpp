@@ -245,7 +245,7 @@ class SharedMemory {
                                [&](auto i, auto offset, auto count) {
                                  segments_.push_back(views[i].slice(offset, count));
                                });
-      host.sum(segments_, scale, false);
+      host.sum(segments_, scale, false, detail::Rounding::none);
       host.attend(watch,
                   [&] { inner_.all_reduce_among(map.cross_host_ranks, segments_, 1.0, watch); });
       host.share(segments_);

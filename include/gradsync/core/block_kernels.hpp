@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "gradsync/core/float16.hpp"
 #include "gradsync/core/view.hpp"
@@ -13,6 +14,16 @@ struct HalfBlock {
   float scale;
   Half values[size];  // NOLINT(modernize-avoid-c-arrays): used in CUDA kernels
 };
+
+/// How an fp32 sum rounds, so that it has the bits that a 16-bit wire would give.
+enum class Rounding : std::uint8_t {
+  none,
+  bf16,         ///< The terms and the result.
+  half_terms,   ///< The terms, as `HalfBlock`s from the first element on.
+  half_blocks,  ///< The result too.
+};
+/// The most terms that a sum with rounding may have.
+inline constexpr std::size_t most_rounded_sources = 64;
 
 /// What earlier steps left unsent, with one element for each value that is being quantised.
 struct Feedback {

@@ -64,7 +64,7 @@ class HostLevel {
   [[nodiscard]] virtual std::uint64_t location(std::span<const View> views) const = 0;
 
   /// Each view becomes `scale` times its sum over this host: on this rank, or with `shared` on all.
-  virtual void sum(std::span<const View> views, double scale, bool shared) = 0;
+  virtual void sum(std::span<const View> views, double scale, bool shared, Rounding rounding) = 0;
   /// Copies the views to the other ranks of this host.
   virtual void share(std::span<const View> views) = 0;
   /// Every rank of every host calls it. `bytes_read` is what the neighbours' sums have read here.

@@ -153,9 +153,9 @@ class Exchange {
   /// must use `gather`, `scatter` and the slicing collectives, and no state.
   virtual void in_parts(const std::function<void(Exchange&)>& work) { work(*this); }
 
-  /// Does all that the plain wire does, if the reducer has a faster way than the collectives above.
-  /// If not, it does nothing and returns false.
-  virtual bool sum_in_place() { return false; }
+  /// For `Plain`, `Bf16` and `Fp16`, whose `reduce` any wire may call: does all their work in one
+  /// pass where the ranks can read each other's gradients. If not, it returns false.
+  virtual bool sum_in_place(detail::Rounding /*rounding*/) { return false; }
 };
 
 /// How a bucket crosses between ranks. `scratch_bytes` gives the same answer on every rank. A

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "gradsync/core/wire.hpp"
@@ -21,7 +23,10 @@ struct NarrowWire {
     return (shape.count + received(shape)) * size_of(dtype);
   }
 
-  static void reduce(Exchange& exchange) { exchange.in_parts(reduce_part); }
+  static void reduce(Exchange& exchange) {
+    if (dtype == DType::bf16 && exchange.sum_in_place(Rounding::bf16)) return;
+    exchange.in_parts(reduce_part);
+  }
 
  private:
   static void reduce_part(Exchange& exchange) {
@@ -91,7 +96,13 @@ class Fp16 {
     if (shape.dtype == DType::f16) return Unscaled::reduce(exchange);
     if (detail::block_kernels_of(exchange.device()) != nullptr) {
       // Parts of another alignment could need more padding than `scratch_bytes` allows for.
-      return Slices(shape).aligned ? exchange.in_parts(reduce_blocks) : reduce_blocks(exchange);
+      if (!Slices(shape).aligned) return reduce_blocks(exchange);
+      using detail::Rounding;
+      const bool in_blocks = std::ranges::all_of(
+          shape.segments, [](const Segment& segment) { return segment.position % block == 0; });
+      const Rounding rounding = shape.sharded ? Rounding::half_terms : Rounding::half_blocks;
+      if (!in_blocks || !exchange.sum_in_place(rounding)) exchange.in_parts(reduce_blocks);
+      return;
     }
     // Plain fp16 would flush small values. `scratch_bytes` covers both of these.
     shape.dtype == DType::bf16 ? Bf16::reduce(exchange) : Plain::reduce(exchange);
@@ -133,10 +144,13 @@ class Fp16 {
     const auto bound = [&](std::size_t rank) {
       return slices.aligned ? shape.bounds[rank] : rank * slices.longest;
     };
-    // Not a member, since `reduce` is static. It allocates in the first step only.
-    thread_local std::vector<std::size_t> byte_bounds;
-    byte_bounds.clear();
-    for (std::size_t r = 0; r < shape.bounds.size(); ++r) byte_bounds.push_back(encoded(bound(r)));
+    // Not a member, since `reduce` is static. Many ranks allocate once on each thread.
+    std::array<std::size_t, 257> few{};
+    thread_local std::vector<std::size_t> many;
+    const std::size_t bounds = shape.bounds.size();
+    if (bounds > few.size()) many.resize(bounds);
+    const std::span byte_bounds(bounds > few.size() ? many.data() : few.data(), bounds);
+    for (std::size_t r = 0; r < bounds; ++r) byte_bounds[r] = encoded(bound(r));
 
     const auto me = static_cast<std::size_t>(exchange.rank());
     const View values = exchange.scratch(slices.count, DType::f32);

@@ -15,7 +15,7 @@ struct Plain {
   }
 
   static void reduce(Exchange& exchange) {
-    if (exchange.sum_in_place()) return;
+    if (exchange.sum_in_place(detail::Rounding::none)) return;
     exchange.shape().sharded ? exchange.in_parts(sum) : sum(exchange);
   }
 

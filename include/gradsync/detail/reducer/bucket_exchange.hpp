@@ -177,10 +177,14 @@ class BucketExchange final : public Exchange {
     host_.hosts() == 1 ? run_on_stripes(work) : run_on_host_sums(work);
   }
 
-  bool sum_in_place() override {
-    const bool gains = host_.hosts() == 1 && (shape().sharded || squares_.wanted());
-    if (!gains || scope_ != Scope::bucket || late_ || !begin_within_host()) return false;
-    host_.sum_on_one_host(shape(), scales_.common, squares_);
+  bool sum_in_place(Rounding rounding) override {
+    if (host_.hosts() != 1 || scope_ != Scope::bucket || late_) return false;
+    const bool suits =
+        rounding == Rounding::none
+            ? shape().sharded || squares_.wanted()  // or `all_reduce` is as good
+            : shape().dtype == DType::f32 && shape().bounds.size() <= most_rounded_sources;
+    if (!suits || !begin_within_host()) return false;
+    host_.sum_on_one_host(shape(), scales_.common, rounding, squares_);
     return true;
   }
 

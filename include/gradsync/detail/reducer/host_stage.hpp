@@ -61,7 +61,8 @@ class HostStage {
   }
 
   /// Collective: the whole exchange of a job that has one host.
-  void sum_on_one_host(const BucketShape& shape, double scale, SliceSquares& squares) {
+  void sum_on_one_host(const BucketShape& shape, double scale, Rounding rounding,
+                       SliceSquares& squares) {
     constexpr std::size_t cached_elements = std::size_t{1} << 14U;
     std::size_t own = 0;
     for (const Segment& segment : part(shape, 0).segments) {
@@ -69,7 +70,7 @@ class HostStage {
       const std::size_t length = squares.wanted() ? cached_elements : all.count;
       for (std::size_t first = 0; first < all.count; first += length) {
         const View block = all.slice(first, std::min(length, all.count - first));
-        level_->sum({&block, 1}, scale, !shape.sharded);
+        level_->sum({&block, 1}, scale, !shape.sharded, rounding);
         if (squares.wanted()) squares.add(segment.piece.id, block);
       }
       own += all.bytes();
@@ -85,7 +86,7 @@ class HostStage {
         views_.push_back(gradients_.view(segment.piece));
       }
     }
-    level_->sum(views_, scale, false);
+    level_->sum(views_, scale, false, Rounding::none);
   }
 
   /// Valid until the next call.

@@ -14,8 +14,7 @@
 
 #include "gradsync/detail/util/linkage.hpp"
 #include "gradsync/device/host/device.hpp"
-#include "gradsync/device/host/f16c.hpp"
-#include "gradsync/device/host/loops.hpp"
+#include "gradsync/device/host/rounded_sums.hpp"
 
 namespace gradsync {
 namespace detail {
@@ -39,6 +38,13 @@ GRADSYNC_INLINE void run_transfer(const Transfer& transfer, double factor) {
 
 GRADSYNC_INLINE void sum_into(const SumOperands& operands, std::size_t count, DType dtype,
                               double scale) {
+  const auto narrow_scale = static_cast<float>(scale);
+  switch (operands.rounding) {
+    case Rounding::none: break;
+    case Rounding::bf16: return run_vectorized<SumLoop<float, true>>(operands, count, narrow_scale);
+    case Rounding::half_terms: return sum_as_half_blocks(operands, count, narrow_scale, false);
+    case Rounding::half_blocks: return sum_as_half_blocks(operands, count, narrow_scale, true);
+  }
   visit_floating(dtype, [&]<class T>(T) {
     run_vectorized<SumLoop<T>>(operands, count, static_cast<Wide<T>>(scale));
   });
@@ -135,24 +141,15 @@ class HostDevice final : public Device, private BlockKernels {
   }
 
   void to_halves(View blocks, ConstView values, Stream /*stream*/) override {
-    auto* run = run_portable<ToHalvesLoop, HalfBlock*, const float*, std::size_t>;
-#ifdef __x86_64__
-    if (has_f16c()) run = to_halves_f16c;
-#endif
-    run(static_cast<HalfBlock*>(blocks.data), static_cast<const float*>(values.data),
-        values.count / HalfBlock::size);
+    encode_halves(static_cast<HalfBlock*>(blocks.data), static_cast<const float*>(values.data),
+                  values.count / HalfBlock::size);
   }
 
   void from_halves(View values, ConstView blocks, double scale, Stream /*stream*/) override {
     const std::size_t count = values.count / HalfBlock::size;
     if (count == 0) return;
-    auto* run =
-        run_portable<FromHalvesLoop, float*, const HalfBlock*, std::size_t, std::size_t, float>;
-#ifdef __x86_64__
-    if (has_f16c()) run = from_halves_f16c;
-#endif
-    run(static_cast<float*>(values.data), static_cast<const HalfBlock*>(blocks.data), count,
-        blocks.bytes() / sizeof(HalfBlock) / count, static_cast<float>(scale));
+    decode_halves(static_cast<float*>(values.data), static_cast<const HalfBlock*>(blocks.data),
+                  count, blocks.bytes() / sizeof(HalfBlock) / count, static_cast<float>(scale));
   }
 };
 

@@ -113,8 +113,14 @@ void transfer_as(const Transfer& transfer, double factor) {
   std::memcpy(tail, to.data(), rest * sizeof(To));
 }
 
-template <class T>
+/// With `as_bf16`, the terms and the result of an fp32 sum are rounded to bf16.
+template <class T, bool as_bf16 = false>
 struct SumLoop {
+  GRADSYNC_HOST_INLINE static T narrowed(T value) {
+    if constexpr (as_bf16) return same_bits<float>(rounded_to_bf16(value) & 0xffff0000U);
+    return value;
+  }
+
   GRADSYNC_HOST_INLINE static void run(SumOperands operands, std::size_t count, Wide<T> scale) {
     // Many sources share the room in the cache that two would take.
     const std::size_t reach = 2 * lead<T> / std::clamp<std::size_t>(operands.source_count, 2, 16);
@@ -137,14 +143,17 @@ struct SumLoop {
     W sum[length];  // NOLINT(modernize-avoid-c-arrays): std::array's members may not inline here
     const void* from = operands.source(0);
     prefetch<T, length>(from, ahead);
-    for (std::size_t k = 0; k < length; ++k) sum[k] = convert<W>(load_at<T>(from, first + k));
+    for (std::size_t k = 0; k < length; ++k)
+      sum[k] = convert<W>(narrowed(load_at<T>(from, first + k)));
     for (std::size_t s = 1; s < operands.source_count; ++s) {
       from = operands.source(s);
       prefetch<T, length>(from, ahead);
-      for (std::size_t k = 0; k < length; ++k) sum[k] += convert<W>(load_at<T>(from, first + k));
+      for (std::size_t k = 0; k < length; ++k)
+        sum[k] += convert<W>(narrowed(load_at<T>(from, first + k)));
     }
     T result[length];  // NOLINT(modernize-avoid-c-arrays)
-    for (std::size_t k = 0; k < length; ++k) store_at(result, k, scaled<T>(sum[k], scale));
+    for (std::size_t k = 0; k < length; ++k)
+      store_at(result, k, narrowed(scaled<T>(sum[k], scale)));
     for (void* to : operands.targets) {
       GRADSYNC_INDEPENDENT
       for (std::size_t k = 0; k < length; ++k) store_at(to, first + k, load_at<T>(result, k));

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <span>
 
+#include "gradsync/core/block_kernels.hpp"
+
 namespace gradsync::detail {
 
 /// The operands of a sum: arrays of `count` elements, either listed or `stride` bytes apart.
@@ -11,6 +13,7 @@ struct SumOperands {
   const void* const* sources = nullptr;
   std::size_t source_count = 0;
   std::size_t stride = 0;  ///< If not 0, source `k` is that many bytes times `k` past the first.
+  Rounding rounding = Rounding::none;
 
   [[nodiscard, gnu::always_inline]] const void* source(std::size_t k) const noexcept {
     return stride == 0 ? sources[k] : static_cast<const std::byte*>(sources[0]) + (k * stride);

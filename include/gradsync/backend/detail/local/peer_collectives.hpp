@@ -46,14 +46,14 @@ class PeerCollectives {
   /// Sums a segment of view `index` over the ranks, into every rank's memory or only this one's.
   template <class Peer>
   void sum(Peer peer, std::size_t index, std::size_t offset, std::size_t count, DType dtype,
-           double scale, bool share) {
+           double scale, bool share, Rounding rounding = Rounding::none) {
     if (count == 0) return;
     for (int r = 0; r < size_; ++r) {
       addresses_[static_cast<std::size_t>(r)] = at(peer(r, index), offset * size_of(dtype));
     }
     const std::span<void* const> all(addresses_);
     const auto targets = share ? all : all.subspan(static_cast<std::size_t>(rank_), 1);
-    sum_into({targets, all.data(), all.size()}, count, dtype, scale);
+    sum_into({targets, all.data(), all.size(), 0, rounding}, count, dtype, scale);
   }
 
   template <class Peer>

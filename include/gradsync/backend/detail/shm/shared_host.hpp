@@ -114,10 +114,10 @@ class SharedHost final : public HostLevel {
     return group_.sign(0, views).location;
   }
 
-  void sum(std::span<const View> views, double scale, bool shared) override {
+  void sum(std::span<const View> views, double scale, bool shared, Rounding rounding) override {
     for (std::size_t i = 0; i < views.size(); ++i) {
       group_.collectives().sum(group_.peers_of(views), i, 0, views[i].count, views[i].dtype, scale,
-                               shared);
+                               shared, rounding);
       if (shared) bytes_sent_ += sent_to_each_peer(views[i], group_.size());
     }
   }
