@@ -10,6 +10,8 @@ if(TARGET gradsync::mpi)
   # bench/race.sh builds this for each MPI. The target is for editors and clang-tidy.
   add_executable(race EXCLUDE_FROM_ALL race/race.cpp)
   target_link_libraries(race PRIVATE gradsync::compiled gradsync::mpi)
+
+  add_subdirectory(table)
 else()
   message(STATUS "The host benchmarks need ${gradsync_mpi_MISSING}")
 endif()

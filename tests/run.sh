@@ -17,7 +17,7 @@ case ${1:-} in
   *) echo "tests/run.sh: there is no preset '$1'. See --help." >&2 && exit 2 ;;
 esac
 
-packages=(g++ make cmake git python3 doctest-dev libopenmpi-dev openmpi-bin iproute2 libeigen3-dev
+packages=(g++ make cmake git python3 doctest-dev libbenchmark-dev libopenmpi-dev openmpi-bin iproute2 libeigen3-dev
           libdlpack-dev pkgconf python3-numpy)
 [[ $preset != libcxx ]] || packages+=(clang-19 libc++-19-dev libc++abi-19-dev)
 [[ $preset != aarch64 ]] || packages+=(g++-aarch64-linux-gnu qemu-user)

@@ -19,6 +19,7 @@ NEEDS = {
     "gloo": r"<gloo/",
     "cuda": r"<(cuda|cub/|thrust/)",
     "nccl": r"<nccl\.h>",
+    "benchmark": r"<benchmark/",
     "dlpack": r"<dlpack/",
 }
 

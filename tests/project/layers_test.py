@@ -23,16 +23,20 @@ BELOW = {
     # An adapter reaches a reducer only as a user's would, so not through detail/reducer.
     "adapters": COMMUNICATION | POLICIES | {"detail/buffers", "top"},
     "c_api": COMMUNICATION | POLICIES | {"top", "adapters"},
+    "benchmarking": COMMUNICATION | POLICIES | {"top"},
     "testing": COMMUNICATION | POLICIES | {"top"},
 }
 SYSTEM = r"(sys|linux|net)/|(netdb|unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h"
 C_LIBRARY = r"c_api/(optional_backends|library)-inl"
 # The headers that may reach each library, directly or through another header.
 THIRD_PARTY = {
-    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)|" + C_LIBRARY,
+    r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)|benchmarking/|" + C_LIBRARY,
     r"gloo/": r"backend/(gloo\.hpp|detail/gloo/standalone/)|" + C_LIBRARY,
-    r"nccl\.h": r"(backend|c_api)/(detail/)?nccl",
-    r"cuda\w*\.h|cub/|nvtx3/": r"device/cuda/|(backend|c_api)/(detail/)?nccl|step_graph\.cuh",
+    r"nccl\.h": r"(backend|c_api|benchmarking)/(detail/)?nccl",
+    r"benchmark/": r"benchmarking/",
+    r"cuda\w*\.h|cub/|nvtx3/": (
+        r"device/cuda/|(backend|c_api|benchmarking)/(detail/)?nccl|step_graph\.cuh"
+    ),
     r"thrust/": r"adapters/thrust",
     r"dlpack/": r"adapters/dlpack",
     r"(torch|ATen|c10)/": r"adapters/torch|backend/(detail/)?c10d",

@@ -1,0 +1,22 @@
+# The benchmark's program, as users run it. Nothing here depends on how long a step takes.
+find_package(benchmark 1.7 QUIET)
+find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
+if(NOT (benchmark_FOUND AND Python3_FOUND AND TARGET gradsync::mpi))
+  gradsync_skip(benchmarking "needs MPI, Python 3.10 and Google Benchmark (on Debian, libbenchmark-dev)")
+  return()
+endif()
+
+add_executable(benchmark_program benchmarking/program.cpp)
+target_link_libraries(benchmark_program PRIVATE gradsync::compiled gradsync::mpi benchmark::benchmark)
+target_compile_options(benchmark_program PRIVATE -O0)  # it takes longer to compile than to run
+set(environment GRADSYNC_PROGRAM=$<TARGET_FILE:benchmark_program>)
+if(TARGET gradsync_sim)
+  target_link_libraries(benchmark_program PRIVATE gradsync_sim)
+  target_compile_definitions(benchmark_program PRIVATE GRADSYNC_TEST_NCCL)
+  list(APPEND environment GRADSYNC_SIMULATED=1)
+endif()
+
+add_test(NAME benchmarking
+         COMMAND ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/benchmarking/program_test.py)
+set_tests_properties(benchmarking PROPERTIES LABELS "benchmarking;mpi" ENVIRONMENT "${environment}"
+                     TIMEOUT 600)
