@@ -84,7 +84,9 @@ def main(build: str) -> int:
     commands = json.loads(Path(build, "compile_commands.json").read_text())
     units = {unit["file"]: unit for unit in commands if "nvcc" not in unit["command"].split()[0]}
     # The trainer stays apart, since its namespace has the name of the others' function.
-    small = re.compile(re.escape(f"{ROOT}/") + "(examples/(?!train/)|bench/(race|table)/|tests/benchmarking/)")
+    small = re.compile(
+        re.escape(f"{ROOT}/") + "(examples/(?!train/)|bench/(race|table)/|tests/benchmarking/)"
+    )
     programs = [units.pop(file) for file in list(units) if small.match(file)]
     for name in C_SOURCES:
         command = shlex.join(["cc", "-std=c11", f"-I{ROOT / 'include'}", "-o"])

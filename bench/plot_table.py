@@ -47,7 +47,9 @@ def draw_curves(axes: Axes, rows: list[Row], across: str, keys: list[str]) -> No
         xs = [row[across] for row in series]
         lines += axes.plot(xs, heights(series, "median"), marker="o")
         colour = lines[-1].get_color()
-        axes.fill_between(xs, heights(series, "p10"), heights(series, "p90"), color=colour, alpha=0.15)
+        axes.fill_between(
+            xs, heights(series, "p10"), heights(series, "p90"), color=colour, alpha=0.15
+        )
         dashes = axes.plot(xs, heights(series, "median", True), color=colour, linestyle="--")
     axes.legend([*lines, *dashes], [*curves, f"dashed: {baselines(rows)}"])
     axes.set_xscale("log", base=2)

@@ -15,7 +15,7 @@ endfunction()
 
 if(GRADSYNC_BENCH_PROGRAM MATCHES "\\.cu$")
   if(NOT TARGET gradsync::nccl)
-    message(FATAL_ERROR "The benchmark on GPUs needs ${gradsync_nccl_MISSING}.")
+    message(FATAL_ERROR "The benchmark on GPUs needs ${gradsync_nccl_MISSING}. On the host, use --backend shm.")
   endif()
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80 90)

@@ -49,7 +49,7 @@ plotting_python() {
 }
 
 # Open MPI is fastest when each rank spins on a core. With two cores a rank, the reducer's thread
-# gets one too.
+# gets one too. Gloo's thread stalls for whole time slices on a core that it must share.
 launch_table() {
   if [[ $backends =~ ,(threads|processes)(,|$) ]]; then
     "$@"
@@ -58,13 +58,14 @@ launch_table() {
   local cores binding=none
   cores=$(nproc)
   ((ranks > cores || 2 * ranks <= cores)) || binding=core:overload-allowed
+  [[ $backends != *gloo* && $backends != ,all ]] || binding=none
   BIND_TO=${BIND_TO:-$binding} OMPI_MCA_orte_execute_quiet=1 \
     OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-$((ranks > cores))} \
     "$root/tests/support/mpirun.sh" "$ranks" "$@"
 }
 
 run_table() {
-  local flags=() ranks=2 backends= json= plot= program= python target=table
+  local flags=() ranks=2 backends= json= plot= program= python gpus target=table
   read_table_flags "$@"
   [[ $ranks =~ ^[1-9][0-9]{0,3}$ ]] && ((ranks <= 1024)) ||
     refuse "--ranks needs a whole number from 1 to 1024, not '$ranks'"
@@ -83,12 +84,15 @@ run_table() {
   if [[ -n $program ]]; then
     [[ -f $program && $program =~ \.(cpp|cc|cxx|cu)$ ]] || refuse "'$program' is no .cpp or .cu file"
   elif [[ $backends =~ ,nccl(,|$) ]]; then
+    gpus=$("$root/tests/gpu/count_gpus.sh")
+    ((gpus >= ranks)) || refuse "--backend nccl needs a GPU for each of $ranks ranks, and this host has $gpus"
     command -v nvcc >/dev/null || refuse "--backend nccl needs the CUDA Toolkit's nvcc on the PATH"
     program=$root/bench/table/main_nccl.cu
   elif [[ -z $backends || $backends == ,all ]] && command -v nvcc >/dev/null &&
     (($("$root/tests/gpu/count_gpus.sh") >= ranks)); then
     program=$root/bench/table/main_nccl.cu
   fi
+  [[ $backends != *gloo* ]] || install_packages libgloo-dev >&2 || true
   [[ -z $program ]] || target=own_table program=$(realpath -- "$program")
   build_target "$target" "-DGRADSYNC_BENCH_PROGRAM=$program" >&2
 

@@ -158,7 +158,9 @@ class OwnPolicies(Program):
         flags = "--sizes 4K --wire plain,throwing --bucketing by-size --precision native"
         rows = self.rows(f"{flags} --unused strict", status=1, PROGRAM="faulty")
         self.assertIn("the cable is cut", self.done.stderr)
-        self.assertEqual(([row["wire"] for row in rows], self.table["complete"]), (["plain"], False))
+        self.assertEqual(
+            ([row["wire"] for row in rows], self.table["complete"]), (["plain"], False)
+        )
 
     def test_a_pair_that_the_reducer_refuses_is_a_row_with_its_reason(self):
         flags = "--sizes 4K --wire plain,powersgd --bucketing sharded"
@@ -273,7 +275,8 @@ class Race(Program):
     def test_each_run_takes_its_fastest_mpi_and_the_steps_beside_it(self):
         times = self.folder / "times.txt"
         times.write_text(
-            "1 openmpi 16 16 9 1 1\n1 mpich 16 16 6 3 12\n2 openmpi 16 16 10 20 5\n2 mpich 16 16 11 1 1\n"
+            "1 openmpi 16 16 9 1 1\n1 mpich 16 16 6 3 12\n"
+            "2 openmpi 16 16 10 20 5\n2 mpich 16 16 11 1 1\n"
         )
         done = self.attempt(["awk", "-f", ROOT / "bench/race/ranges.awk", times])
         last = " ".join(done.stdout.splitlines()[-1].split())

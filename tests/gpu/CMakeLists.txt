@@ -1,4 +1,4 @@
-# Every .cu file of the project but the PyTorch wrapper's, for tests/gpu.sh.
+# Every .cu file of the project but the PyTorch wrapper's and the one that needs MPI, for tests/gpu.sh.
 cmake_minimum_required(VERSION 3.25)
 project(gradsync_gpu LANGUAGES CXX CUDA)
 

@@ -55,10 +55,15 @@ class Headers(unittest.TestCase):
         return path
 
 
+def library() -> list[str]:
+    """Without the benchmark, which takes long to compile and has a test program of its own."""
+    return [header for header in chosen() if not header.startswith("benchmarking/")]
+
+
 class Together(Headers):
     def test_all_headers_link_from_two_translation_units(self):
         # Under nvcc the others come along, since a trainer's .cu file includes them too.
-        included = chosen() + (["gradsync.hpp", "sparse.hpp", "buffers.hpp"] if NVCC else [])
+        included = library() + (["gradsync.hpp", "sparse.hpp", "buffers.hpp"] if NVCC else [])
         unit = self.folder / "unit.o"
         run(COMPILER, *flags(), "-c", self.source("all", included * 2), "-o", unit)
         # A definition that is not inline is now in both copies, which the linker refuses.
@@ -67,7 +72,7 @@ class Together(Headers):
 
     @unittest.skipIf(NVCC, "the compiled target is built by the host compiler")
     def test_all_headers_compile_without_the_bodies(self):
-        source = self.source("all", chosen())
+        source = self.source("all", library())
         run(COMPILER, *flags(), "-DGRADSYNC_COMPILED", "-fsyntax-only", source)
         for header in ("testing/conformance.hpp", "adapter_access.hpp"):
             source = self.source("one", [header])

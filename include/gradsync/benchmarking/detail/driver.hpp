@@ -37,7 +37,9 @@ class Driver final : public ::benchmark::BenchmarkReporter {
       if (!index_of_.emplace(name, index).second) continue;
       auto* entry = ::benchmark::RegisterBenchmark(
           name.c_str(), [this, index](::benchmark::State& state) { measure(state, index); });
-      entry->UseManualTime()->Unit(::benchmark::kMicrosecond);
+      // An iteration is a turn of both sides with its barriers, so that a row's length is bounded
+      // however quick the step is. The step's own time is a counter.
+      entry->UseRealTime()->Unit(::benchmark::kMicrosecond);
       if (flags_.steps > 0) entry->Iterations(flags_.steps);
     }
     const std::size_t chosen = ::benchmark::RunSpecifiedBenchmarks(this);
@@ -62,8 +64,9 @@ class Driver final : public ::benchmark::BenchmarkReporter {
     const std::int64_t steps =
         flags_.steps > 0 ? asked : std::max(asked, least_steps - std::ssize(result.times));
     if (!session_.lead(index, steps)) return state.SkipWithError(result.refusal.c_str());
-    for ([[maybe_unused]] auto iteration : state) state.SetIterationTime(session_.step());
+    for ([[maybe_unused]] auto iteration : state) session_.step();
     for (std::int64_t done = asked; done < steps; ++done) session_.step();
+    state.counters["seconds"] = result.time();
     state.counters["algbw"] = result.algbw();
     state.counters["busbw"] = result.busbw();
     state.counters["speedup"] = result.speedup();

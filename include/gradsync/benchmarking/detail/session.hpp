@@ -60,10 +60,9 @@ class Session {
     return prepare(index);
   }
 
-  double step() {
-    const double seconds = trial_->take_turns();
+  void step() {
+    trial_->take_turns();
     report_progress();
-    return seconds;
   }
 
   /// On rank 0: ends `follow` on the others.

@@ -13,7 +13,6 @@ namespace gradsync::detail::bench {
 struct StepTimes {
   double in_calls = 0;
   double in_finish = 0;
-  double asleep = 0;
 };
 
 /// One step, with the gradients in the reverse of the model's order. `backward` is slept away
@@ -60,7 +59,7 @@ inline StepTimes timed_step(ReducerBase& reducer, Group& group, Platform& platfo
   if (!host) reducer.synchronize();
   platform.synchronize();
   const auto end = Clock::now();
-  return {Seconds(end - start - asleep).count(), Seconds(end - finishing).count(), asleep.count()};
+  return {Seconds(end - start - asleep).count(), Seconds(end - finishing).count()};
 }
 
 }  // namespace gradsync::detail::bench

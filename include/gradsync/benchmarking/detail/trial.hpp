@@ -87,19 +87,16 @@ class Trial {
     result_.baseline_error = baseline_->error(values_);
   }
 
-  /// Returns the seconds of the reducer's whole step, backward included.
-  double take_turns() {
+  void take_turns() {
     const double baseline = baseline_->step(gradients_, result_.baseline_slice);
     const StepTimes times = timed_step(*reducer_, group_, platform_, gradients_, way_, backward_);
     std::array sample{times.in_calls, times.in_finish, baseline,
-                      static_cast<double>(reducer_->report().bytes_sent),
-                      times.in_calls + times.asleep};
+                      static_cast<double>(reducer_->report().bytes_sent)};
     group_.take_largest(sample);
     result_.times.push_back(sample[0]);
     result_.exposed.push_back(sample[1]);
     result_.baseline_times.push_back(sample[2]);
     result_.bytes_sent.push_back(sample[3]);
-    return sample[4];
   }
 
  private:
