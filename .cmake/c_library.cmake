@@ -27,6 +27,10 @@ std::function<gradsync::backend::Any()> gradsync::detail::c::nccl_maker(
     const gradsync_nccl_options& options) {
   return cuda_nccl_maker(options);
 }
+gradsync::UpdateRule gradsync::detail::c::gpu_adamw(
+    ReducerBase& reducer, const AdamWOptions& options, const AdjustAdamW& adjust) {
+  return cuda_adamw(reducer, options, adjust);
+}
 ]])
 if(GRADSYNC_C_NCCL)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)

@@ -9,9 +9,6 @@ Adam::Adam(std::span<const float> weights)
     : weights_(weights.begin(), weights.end()), mean_(weights.size()), square_(weights.size()) {}
 
 void Adam::step(std::span<const float> gradient, float rate) {
-  constexpr float beta1 = 0.9F;
-  constexpr float beta2 = 0.99F;
-  constexpr float epsilon = 1e-5F;
   steps_ += 1;
   const float mean_scale = rate / (1 - std::pow(beta1, steps_));
   const float square_scale = 1 / (1 - std::pow(beta2, steps_));

@@ -6,9 +6,13 @@
 
 namespace train {
 
-/// The optimizer of one parameter, or of one shard of it. It holds the fp32 master weights.
+/// The optimizer of one parameter, without `--sharded`. It holds the fp32 master weights.
 class Adam {
  public:
+  static constexpr float beta1 = 0.9F;
+  static constexpr float beta2 = 0.99F;
+  static constexpr float epsilon = 1e-5F;
+
   explicit Adam(std::span<const float> weights);
 
   void step(std::span<const float> gradient, float rate);

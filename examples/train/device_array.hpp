@@ -20,13 +20,12 @@ class DeviceArray {
 
   [[nodiscard]] gradsync::View view() const { return view_; }
 
-  void write(std::span<const float> values, std::size_t offset = 0) {
+  void write(std::span<const float> values) {
     if (values.empty()) return;
-    const gradsync::View part = view_.slice(offset, values.size());
-    if (view_.dtype == gradsync::DType::f32) return device_->write(part, values.data(), {});
+    if (view_.dtype == gradsync::DType::f32) return device_->write(view_, values.data(), {});
     narrow_.resize(values.size());
     std::ranges::transform(values, narrow_.begin(), [](float v) { return gradsync::BFloat16(v); });
-    device_->write(part, narrow_.data(), {});
+    device_->write(view_, narrow_.data(), {});
   }
 
   void read(std::span<float> values) {

@@ -89,10 +89,10 @@ std::vector<std::string> collect(gs::backend::Any backend, const std::string& ow
 }
 
 void train_and_trace(const Settings& settings, const Text& text, gs::backend::Any backend,
-                     const std::function<gs::backend::Any()>& connect) {
+                     const std::function<gs::backend::Any()>& connect, const MakeAdamW& adamw) {
   const bool first = backend.rank() == 0;
   const std::shared_ptr<gs::Trace> trace = trace_for(settings);
-  train_rank(settings, text.bytes, std::move(backend), trace);
+  train_rank(settings, text.bytes, std::move(backend), trace, adamw);
   if (!trace) return;
   const std::vector<std::string> traces = collect(connect(), trace->json());
   if (first) write_trace(settings.trace, gs::Trace::merge(traces), std::ios::trunc);
@@ -129,12 +129,13 @@ int run_program(int argc, char** argv, std::string_view backend,
 }
 
 void train_on_threads(const Settings& settings, int ranks,
-                      const std::function<gs::backend::Any(gs::backend::Threads)>& connect) {
+                      const std::function<gs::backend::Any(gs::backend::Threads)>& connect,
+                      const MakeAdamW& adamw) {
   const Text text = load_text(settings, true);
   require_writable_trace(settings);
   const std::shared_ptr<gs::Trace> trace = trace_for(settings);
   gs::run_threads(ranks, [&](gs::backend::Threads threads) {
-    train_rank(settings, text.bytes, connect(std::move(threads)), trace);
+    train_rank(settings, text.bytes, connect(std::move(threads)), trace, adamw);
   });
   if (trace) write_trace(settings.trace, trace->json(), std::ios::trunc);
 }
@@ -145,12 +146,13 @@ void train_on_processes(
   const Text text = load_text(settings, true);
   require_writable_trace(settings);
   gs::run_processes(settings.ranks_or(2), [&](const gs::backend::Processes& rank) {
-    train_and_trace(settings, text, connect(rank), [&] { return connect(rank); });
+    train_and_trace(settings, text, connect(rank), [&] { return connect(rank); }, gs::adamw);
     require_written_output();
   });
 }
 
-void train_in_process(const Settings& settings, const std::function<gs::backend::Any()>& connect) {
+void train_in_process(const Settings& settings, const std::function<gs::backend::Any()>& connect,
+                      const MakeAdamW& adamw) {
   gs::backend::Any backend = connect();
   const bool first = backend.rank() == 0;
   if (backend.size() != settings.ranks_or(backend.size()) || backend.size() > most_ranks) {
@@ -161,7 +163,7 @@ void train_in_process(const Settings& settings, const std::function<gs::backend:
   require_regular_text(settings);
   const Text text = load_text(settings, first);
   if (first) require_writable_trace(settings);
-  train_and_trace(settings, text, std::move(backend), connect);
+  train_and_trace(settings, text, std::move(backend), connect, adamw);
 }
 
 }  // namespace train

@@ -6,6 +6,7 @@
 #include "gradsync/backend/any.hpp"
 #include "gradsync/backend/threads.hpp"
 #include "settings.hpp"
+#include "trainer.hpp"
 
 namespace gradsync::backend {
 class Processes;
@@ -21,7 +22,8 @@ int run_program(int argc, char** argv, std::string_view backend,
 /// Trains `ranks` ranks as threads. Each calls `connect` for its backend.
 void train_on_threads(
     const Settings& settings, int ranks,
-    const std::function<gradsync::backend::Any(gradsync::backend::Threads)>& connect);
+    const std::function<gradsync::backend::Any(gradsync::backend::Threads)>& connect,
+    const MakeAdamW& adamw = gradsync::adamw);
 
 /// Trains the ranks as processes of this one. Each call of `connect` opens another channel to them.
 void train_on_processes(
@@ -30,6 +32,7 @@ void train_on_processes(
 
 /// Trains this process as one of the ranks. Each call of `connect` opens another channel to them.
 void train_in_process(const Settings& settings,
-                      const std::function<gradsync::backend::Any()>& connect);
+                      const std::function<gradsync::backend::Any()>& connect,
+                      const MakeAdamW& adamw = gradsync::adamw);
 
 }  // namespace train

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "gradsync/adamw.cuh"
 #include "gradsync/backend/nccl.cuh"
 #include "job.hpp"
 
@@ -40,9 +41,10 @@ void as_process(const train::Settings& settings, int gpus, const std::string& id
   const int rank = slurm_number("SLURM_PROCID", 0, ranks - 1);
   use_gpu(slurm_number("SLURM_LOCALID", 0, ranks - 1) % gpus);
   int channels = 0;
-  train::train_in_process(settings, [&] {
+  const auto connect = [&] {
     return Nccl(gradsync::bootstrap_by_file(rank, ranks, id_file + std::to_string(channels++)));
-  });
+  };
+  train::train_in_process(settings, connect, gradsync::cuda_adamw);
 }
 
 void as_threads(const train::Settings& settings, int gpus) {
@@ -51,10 +53,11 @@ void as_threads(const train::Settings& settings, int gpus) {
     throw train::BadInput("NCCL needs one GPU for each rank, and this host has " +
                           std::to_string(gpus) + ". Lower --ranks.");
   }
-  train::train_on_threads(settings, ranks, [](gradsync::backend::Threads threads) {
+  const auto connect = [](gradsync::backend::Threads threads) {
     use_gpu(threads.rank());
     return Nccl(std::move(threads));
-  });
+  };
+  train::train_on_threads(settings, ranks, connect, gradsync::cuda_adamw);
 }
 
 }  // namespace

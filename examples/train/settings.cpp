@@ -18,7 +18,7 @@ Trains a byte-level language model on several ranks, and prints a sample of its 
   --no-shared-memory   with gloo or mpi: send every byte through that library
   --main-grad          bf16 weights and gradients, summed in fp32
   --wire NAME          fp32 (default), bf16 or int8
-  --sharded            each rank updates only its shard of the weights
+  --sharded            each rank keeps and updates only its shard of the optimizer
   --trace FILE         write a timeline of all ranks, for Perfetto
   --json               end with the results as one line of JSON
   --check              check the flags and files, and do not train

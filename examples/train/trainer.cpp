@@ -54,21 +54,21 @@ std::vector<DeviceArray> arrays_like(Model& model, gs::Device& device, const Set
 /// One rank's model, optimizer and reducer.
 class Replica {
  public:
-  Replica(const Settings& settings, gs::backend::Any backend, std::shared_ptr<gs::Trace> trace)
-      : sharded_(settings.sharded),
-        trace_(std::move(trace)),
+  Replica(const Settings& settings, gs::backend::Any backend, std::shared_ptr<gs::Trace> trace,
+          const MakeAdamW& adamw)
+      : trace_(std::move(trace)),
         device_(backend.device()),
         weights_(arrays_like(model_, device_, settings)),
         gradients_(arrays_like(model_, device_, settings)),
         reducer_(describe_parameters(), std::move(backend),
                  {.reduction = gs::Reduction::weighted_mean, .trace = trace_},
                  bucketing_for(settings), precision_for(settings)) {
-    for (gs::ParamId id = 0; id < weights_.size(); ++id) {
-      const gs::Shard shard = reducer_.shard(id);
-      const std::span<float> values = model_.parameters()[id].values;
-      optimizers_.emplace_back(values.subspan(shard.offset, shard.count));
-      weights_[id].read(values);
+    if (settings.sharded) {
+      sharded_.emplace(reducer_, adamw(reducer_, {Adam::beta1, Adam::beta2, Adam::epsilon}, {}));
+    } else {
+      for (const Matrix& matrix : model_.parameters()) optimizers_.emplace_back(matrix.values);
     }
+    read_weights();
   }
 
   Model& model() { return model_; }
@@ -85,7 +85,10 @@ class Replica {
       });
     });
     const gs::StepReport& report = reducer_.finish();
-    traced("optimizer", [&] { update(rate); });
+    traced("optimizer", [&] {
+      sharded_ ? sharded_->step({.learning_rate = rate}) : update_all(rate);
+      read_weights();
+    });
     reducer_.clear();
     ++steps_done_;
     return report;
@@ -102,16 +105,18 @@ class Replica {
     return parameters;
   }
 
-  void update(float rate) {
+  void update_all(float rate) {
     for (gs::ParamId id = 0; id < weights_.size(); ++id) {
       // No gradient is not a zero gradient: momentum must not move an expert that nobody used.
-      if (!reducer_.has_gradient(id) || reducer_.shard(id).count == 0) continue;
-      mean_.resize(reducer_.shard(id).count);
+      if (!reducer_.has_gradient(id)) continue;
+      mean_.resize(weights_[id].view().count);
       device_.read(mean_.data(), reducer_.gradient(id), {});
       optimizers_[id].step(mean_, rate);
-      weights_[id].write(optimizers_[id].weights(), reducer_.shard(id).offset);
+      weights_[id].write(optimizers_[id].weights());
     }
-    if (sharded_) reducer_.all_gather_parameters();
+  }
+
+  void read_weights() {
     for (gs::ParamId id = 0; id < weights_.size(); ++id) {
       weights_[id].read(model_.parameters()[id].values);
     }
@@ -124,13 +129,13 @@ class Replica {
     if (trace_) trace_->span(name, reducer_.rank(), steps_done_, begin);
   }
 
-  bool sharded_;
   std::shared_ptr<gs::Trace> trace_;
   gs::Device& device_;
   Model model_;
   std::vector<DeviceArray> weights_;
   std::vector<DeviceArray> gradients_;
   Reducer reducer_;
+  std::optional<gs::ShardedOptimizer> sharded_;
   std::vector<Adam> optimizers_;
   std::vector<float> mean_;
   std::uint64_t steps_done_ = 0;
@@ -151,8 +156,8 @@ std::vector<Example> draw_batch(std::string_view text, int global_batch, std::mt
 }  // namespace
 
 void train_rank(const Settings& settings, std::string_view text, gs::backend::Any backend,
-                const std::shared_ptr<gs::Trace>& trace) {
-  Replica replica(settings, std::move(backend), trace);
+                const std::shared_ptr<gs::Trace>& trace, const MakeAdamW& adamw) {
+  Replica replica(settings, std::move(backend), trace, adamw);
   gs::ReducerBase& reducer = replica.reducer();
   std::optional<Progress> progress;
   if (reducer.rank() == 0) progress.emplace(settings, text, replica.model(), reducer.size());

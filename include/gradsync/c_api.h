@@ -220,7 +220,7 @@ typedef struct gradsync_parameter {
   size_t dimensions;
   int dtype;
   int frozen;
-  void* data;     /**< The values. Only broadcasts, all-gathers and replica checks need them. */
+  void* data;     /**< The values. Only optimizers and the collectives on them need them. */
   void* gradient; /**< The caller's own zeroed gradient memory, of the accumulation type. */
   /** If nonzero, the gradient lies `block_offset` elements into `gradsync_block`. */
   int64_t in_block;
@@ -435,6 +435,96 @@ gradsync_status gradsync_all_reduce(gradsync_reducer* reducer, double* values, s
                                     int combine);
 gradsync_status gradsync_broadcast(gradsync_reducer* reducer, void* data, size_t bytes, int root);
 gradsync_status gradsync_barrier(gradsync_reducer* reducer);
+
+/* ---- The sharded optimizer ---- */
+
+/** Updates the shards that this rank owns, keeps their state and fp32 master weights, and gathers
+ * the new values. Its calls come between the reducer's steps, from one thread at a time. */
+typedef struct gradsync_optimizer gradsync_optimizer;
+
+typedef struct gradsync_adamw_options {
+  size_t struct_size;
+  double beta1;   /**< The default is 0.9. For both, -1 stands for 0. */
+  double beta2;   /**< The default is 0.999. */
+  double epsilon; /**< The default is 1e-8. */
+  double weight_decay;
+  const double* weight_decays; /**< Optional: one for each parameter, in place of that. */
+  const double* rate_scales;   /**< Optional: each parameter's factor for the learning rate. */
+  size_t parameter_count;      /**< The length of those two. */
+} gradsync_adamw_options;
+
+/** Collective: a fused AdamW, on the host or the GPU. The parameters need their `data`. */
+gradsync_status gradsync_optimizer_adamw(gradsync_reducer* reducer,
+                                         const gradsync_adamw_options* options, void* stream,
+                                         gradsync_optimizer** optimizer);
+
+/** This rank's shard of one parameter. Each array has `count` elements in the backend's memory. */
+typedef struct gradsync_shard_update {
+  size_t struct_size;
+  size_t id;
+  size_t offset; /**< In the parameter. */
+  size_t count;
+  const void* gradient; /**< Unless the rule is fused, it is clipped and has no loss scale. */
+  void* weights;        /**< What to update: the values, or a 16-bit parameter's master weights. */
+  void* values;         /**< The 16-bit values, for a fused rule, or NULL. */
+  void* const* state;   /**< One array for each name, of the type of `weights`, at first zeros. */
+  int gradient_dtype;
+  int weights_dtype;
+  int parameter_dtype;
+  int last_in_bucket; /**< Nonzero: shards that were put off for one launch must be queued now. */
+  uint64_t step;      /**< This update's number for this parameter, from 1. 0 if fused on a GPU. */
+  const double* device_step;  /**< The same in the backend's memory, for any rule. */
+  const double* squared_norm; /**< There too: before clipping, and with `loss_scale`. */
+  double learning_rate;
+  double max_norm;
+  double loss_scale;
+  void* stream;
+} gradsync_shard_update;
+
+typedef struct gradsync_rule {
+  size_t struct_size;
+  const char* const* state_names; /**< Of the arrays that it keeps for each shard. */
+  size_t state_count;
+  /** Called on the thread of `gradsync_optimizer_step`. A nonzero result fails the reducer. */
+  int (*update)(void* context, const gradsync_shard_update* shard);
+  void* context;
+  /** Nonzero if it checks the norm, unscales, clips and writes `values` itself, as
+   * docs/sharded-optimizer.md says. The host then does not wait for a GPU. */
+  int64_t fused;
+} gradsync_rule;
+
+/** Collective: an optimizer with the caller's update. */
+gradsync_status gradsync_optimizer_create(gradsync_reducer* reducer, const gradsync_rule* rule,
+                                          void* stream, gradsync_optimizer** optimizer);
+/** Before or after its reducer, whose memory it keeps alive. */
+void gradsync_optimizer_destroy(gradsync_optimizer* optimizer);
+
+/** Give the same on every rank. */
+typedef struct gradsync_update_options {
+  size_t struct_size;
+  double learning_rate;
+  double max_norm;   /**< If positive, the gradients are clipped to this norm. */
+  double loss_scale; /**< One that `gradsync_set_loss_scale` was not told of. The default is 1. */
+} gradsync_update_options;
+
+/** Collective, once between the finish and the clear: updates each parameter that has a gradient.
+ * A step that was not reduced, or is not finite, changes nothing. `options` is not NULL. */
+gradsync_status gradsync_optimizer_step(gradsync_optimizer* optimizer,
+                                        const gradsync_update_options* options, void* stream);
+
+/** How often a parameter has been updated. It waits for a GPU. */
+gradsync_status gradsync_optimizer_step_count(gradsync_optimizer* optimizer, size_t id,
+                                              void* stream, uint64_t* count);
+/** This rank's shard of one of the rule's arrays, or of "master". Its `data` may be NULL. */
+gradsync_status gradsync_optimizer_state(gradsync_optimizer* optimizer, size_t id, const char* name,
+                                         void* stream, gradsync_view* state);
+/** This rank's part of the state, by parameter name and element range. The bytes are on the host,
+ * and valid until the next save or the optimizer's end. */
+gradsync_status gradsync_optimizer_save(gradsync_optimizer* optimizer, void* stream,
+                                        const void** saved, size_t* bytes);
+/** Collective: goes on from the `count` parts of a save by any number of ranks. */
+gradsync_status gradsync_optimizer_load(gradsync_optimizer* optimizer, const void* const* parts,
+                                        const size_t* bytes, size_t count, void* stream);
 
 /* ---- The report of the last step ---- */
 

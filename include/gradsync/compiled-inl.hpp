@@ -2,6 +2,7 @@
 
 // The one translation unit of gradsync::compiled includes this, with GRADSYNC_COMPILED defined.
 
+#include "gradsync/adamw-inl.hpp"
 #include "gradsync/adapter_access-inl.hpp"
 #include "gradsync/buffers-inl.hpp"
 #include "gradsync/checkpoint-inl.hpp"
@@ -9,5 +10,6 @@
 #include "gradsync/device/host/device-inl.hpp"
 #include "gradsync/norm_group-inl.hpp"
 #include "gradsync/reducer-inl.hpp"
+#include "gradsync/sharded_optimizer-inl.hpp"
 #include "gradsync/slot-inl.hpp"
 #include "gradsync/sparse-inl.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
-// The reducer and its policies, which need only the standard library. So do sparse.hpp and
-// buffers.hpp, which are left out because they would add a second to every compilation.
+// The reducer and its policies, which need only the standard library. So do sparse.hpp,
+// buffers.hpp, sharded_optimizer.hpp and adamw.hpp, which are left out to save compile time.
 
 #include "gradsync/adapters/layers.hpp"
 #include "gradsync/adapters/span.hpp"

@@ -11,9 +11,11 @@
 #include <barrier>
 #include <iostream>
 #include <iterator>
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 
+#include "gradsync/adamw.cuh"
 #include "gradsync/backend/nccl.cuh"
 #include "gradsync/bucketing/by_arrival.hpp"
 #include "gradsync/bucketing/sharded.hpp"
@@ -48,7 +50,7 @@ struct Case {
   std::vector<Numbers> arrivals;
 
   [[nodiscard]] DType dtype() const { return form == "main grad" ? DType::bf16 : DType::f32; }
-  [[nodiscard]] bool sharded() const { return form == "sharded"; }
+  [[nodiscard]] bool sharded() const { return form == "sharded" || form == "optimizer"; }
 
   [[nodiscard]] bucketing::Any bucketing() const {
     if (sharded()) return bucketing::Sharded{};
@@ -112,6 +114,8 @@ std::string count_on_rank(const Case& test, backend::Threads end, std::barrier<>
   }
   AnyReducer reducer(std::move(model), backend::Nccl(CountingHost(std::move(end))), {},
                      test.bucketing(), test.precision());
+  std::optional<ShardedOptimizer> optimizer;
+  if (test.form == "optimizer") optimizer.emplace(reducer, cuda_adamw(reducer));
 
   const Numbers& arrivals = test.arrivals[static_cast<std::size_t>(rank)];
   std::vector<bool> used(test.sizes.size());
@@ -124,7 +128,8 @@ std::string count_on_rank(const Case& test, backend::Threads end, std::barrier<>
     for (const ParamId id : arrivals) reducer.add(id, gradients.views[id], {}, gradients.memory);
     for (const ParamId id : late) reducer.add(id, gradients.views.at(id), {}, gradients.memory);
     if (reducer.finish().late != late) throw std::logic_error("other parameters were late");
-    if (test.sharded()) reducer.all_gather_parameters();
+    if (test.form == "sharded") reducer.all_gather_parameters();
+    if (optimizer) optimizer->step({.learning_rate = 1e-3, .max_norm = 1});
   };
   const auto settle = [&] {
     reducer.synchronize();

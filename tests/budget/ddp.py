@@ -111,12 +111,29 @@ def buffers(case: Case, rank: int) -> Iterator[Operation]:
         yield from (kernel("copy_", size, size) for size in sizes)
 
 
-def parameter_shards(case: Case, rank: int) -> Iterator[Operation]:
+def owned_bytes(case: Case) -> list[int]:
     """ZeroRedundancyOptimizer gives each tensor, largest first, to the rank that has least."""
     owned = [0] * case.ranks
     for size in sorted(case.sizes, reverse=True):
         owned[owned.index(min(owned))] += FP32 * size
-    yield from (broadcast(size, root, rank, case.ranks) for root, size in enumerate(owned))
+    return owned
+
+
+def parameter_shards(case: Case, rank: int) -> Iterator[Operation]:
+    for root, size in enumerate(owned_bytes(case)):
+        yield broadcast(size, root, rank, case.ranks)
+
+
+def clipped_update(case: Case, rank: int) -> Iterator[Operation]:
+    """The large passes of clip_grad_norm_ and a fused AdamW, in the fewest launches they can take."""
+
+    def launches(size: int) -> int:
+        return -(-size // (FP32 * CHUNK * CHUNKS_A_LAUNCH))
+
+    whole, own = FP32 * sum(case.sizes), owned_bytes(case)[rank]
+    yield kernel("_foreach_norm", whole, 0, launches(whole))
+    yield kernel("_foreach_mul_", whole, whole, launches(whole))
+    yield kernel("_fused_adamw_", 4 * own, 3 * own, launches(own))
 
 
 def step(case: Case, rank: int, batched: bool) -> Iterator[Operation]:
@@ -124,7 +141,9 @@ def step(case: Case, rank: int, batched: bool) -> Iterator[Operation]:
     yield from gradients(case, rank, batched)
     if finds_unused(case):
         yield from used_map(case, rank)
-    if case.form == "sharded":
+    if case.form == "optimizer":
+        yield from clipped_update(case, rank)
+    if case.form in ("sharded", "optimizer"):
         yield from parameter_shards(case, rank)
 
 

@@ -41,6 +41,35 @@ void step_on_streams(gradsync_backend* backend, int rank) {
   OK(gradsync_synchronize(reducer));
 }
 
+TEST_CASE("AdamW runs on simulated GPUs") {
+  gpu::once([] {
+    on_threads(2, [](gradsync_backend* host, int rank) {
+      gpu::ok(cudaSetDevice(rank));
+      auto on_host = sized<gradsync_nccl_options>();
+      on_host.host = host;
+      gradsync_backend* nccl = nullptr;
+      OK(gradsync_backend_nccl(&on_host, &nccl));
+      const gpu::Queue queue;
+      const gpu::Tensor values(gpu::Values(width, 1), gradsync::DType::bf16);
+      gradsync_parameter parameter = tensor("a", GRADSYNC_BF16);
+      parameter.data = values.view.data;
+      auto options = sized<gradsync_options>();
+      options.shards = GRADSYNC_SHARDS_EVEN;
+      const Reducer reducer(nccl, options, {parameter});
+      gradsync_backend_destroy(nccl);
+      void* stream = queue.handle.get();
+      gradsync_optimizer* optimizer = nullptr;
+      OK(gradsync_optimizer_adamw(reducer, nullptr, stream, &optimizer));
+      OK(gradsync_add(reducer, 0, values.view.data, width, GRADSYNC_BF16, stream));
+      OK(gradsync_finish(reducer, stream));
+      const gradsync_update_options update{sizeof update, 0.25, 0, 0};
+      OK(gradsync_optimizer_step(optimizer, &update, stream));
+      CHECK(gpu::values_of(values.view, queue) == gpu::Values(width, 0.75));
+      gradsync_optimizer_destroy(optimizer);
+    });
+  });
+}
+
 TEST_CASE("simulated NCCL takes its ranks from a host backend, a file or a communicator") {
   const std::string file =
       std::filesystem::temp_directory_path() / ("gradsync-c-id-" + std::to_string(getpid()));

@@ -19,6 +19,8 @@ WIDE_ACCESSES = {
     "FromHalvesBody": (0, 1),
     "ChunkSumsBody": (2, 0),
     "RowSumsBody": (4, 2),
+    "AdamWBody": (3 * 6 + 4, 3 * 6),
+    "RefreshBody": (1, 1),
 }
 # With more, fewer than four blocks of 256 threads fit on a multiprocessor.
 MOST_REGISTERS = 64

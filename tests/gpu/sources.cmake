@@ -3,6 +3,7 @@ set(gradsync_gpu_tests
   adapters/thrust_test.cpp
   backend/nccl/bootstrap_test.cpp
   backend/nccl/collectives_test.cpp
+  backend/nccl/optimizer_test.cpp
   backend/nccl/reducer_test.cpp
   device/cuda/device_test.cpp
   device/cuda/row_sums_test.cpp

@@ -19,7 +19,8 @@ BELOW = {
     **{family: BASE for family in (*POLICIES, "backend")},
     "detail/comm": BASE | {"backend"},
     **{part: COMMUNICATION | POLICIES for part in INSIDE},
-    "top": COMMUNICATION | POLICIES | INSIDE,
+    "detail/optimizer": COMMUNICATION | POLICIES | {"detail/reducer"},
+    "top": COMMUNICATION | POLICIES | INSIDE | {"detail/optimizer"},
     # An adapter reaches a reducer only as a user's would, so not through detail/reducer.
     "adapters": COMMUNICATION | POLICIES | {"detail/buffers", "top"},
     "c_api": COMMUNICATION | POLICIES | {"top", "adapters"},
@@ -35,7 +36,7 @@ THIRD_PARTY = {
     r"nccl\.h": r"(backend|c_api|benchmarking)/(detail/)?nccl",
     r"benchmark/": r"benchmarking/",
     r"cuda\w*\.h|cub/|nvtx3/": (
-        r"device/cuda/|(backend|c_api|benchmarking)/(detail/)?nccl|step_graph\.cuh"
+        r"device/cuda/|(backend|c_api|benchmarking)/(detail/)?nccl|\w+\.cuh"
     ),
     r"thrust/": r"adapters/thrust",
     r"dlpack/": r"adapters/dlpack",

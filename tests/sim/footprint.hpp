@@ -5,6 +5,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <initializer_list>
 
 #include "gradsync/core/dtype.hpp"
 #include "sim/kernel.hpp"
@@ -15,6 +16,7 @@ template <class Tiles, unsigned Capacity>
 struct TransferBody;
 struct SumRowsBody;
 struct MeasureBody;
+struct AdamWBody;
 }  // namespace gradsync::detail::gpu
 
 namespace sim {
@@ -57,6 +59,24 @@ void note_footprint(const Body& body) {
   const std::size_t partials = std::size_t{body.blocks} * Body::threads * sizeof(double);
   if (body.continued) note(body.partials, partials, false);
   note(body.partials, partials, true);
+}
+
+/// The norm depends on data, and counts as finite.
+template <std::same_as<gradsync::detail::gpu::AdamWBody> Body>
+void note_footprint(const Body& body) {
+  note(body.squared_norm, sizeof(double), false);
+  for (unsigned i = 0; i < body.table.size; ++i) {
+    const auto& entry = body.table.entries[i];
+    const std::size_t bytes = entry.count * gradsync::size_of(entry.value_type);
+    note(entry.step, sizeof(double), false);
+    note(entry.gradient, entry.count * gradsync::size_of(entry.gradient_type), false);
+    for (const bool write : {false, true}) {
+      if (entry.values != nullptr) note(entry.values, bytes, write);
+      for (const void* array : {entry.weights, entry.mean, entry.square}) {
+        note(array, entry.values != nullptr ? 2 * bytes : bytes, write);
+      }
+    }
+  }
 }
 
 }  // namespace sim

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "gradsync/device/cuda/adamw.cuh"
 #include "support/gpu.hpp"
 
 namespace gpu {
@@ -135,6 +136,12 @@ sim::Counts counts_of_mixed_work(bool sizes_only) {
     device.sum_rows(narrow.view.slice(0, 101), narrow.view.slice(200, 303), 0.5, {});
     for (const double scale : {1.0, 2.0}) device.measure(views, scale, squared_norm, {});
     device.transfer({transfers.data(), 1}, {}, Gate{squared_norm});
+    for (const View values : {View(), narrow.view.slice(0, 99)}) {
+      const std::array state{wide.view.slice(100, 99), wide.view.slice(200, 99)};
+      const ShardUpdate shard{
+          0, 0, wide.view.slice(300, 99), wide.view.slice(0, 99), values, state, 0, squared_norm};
+      detail::gpu::launch_adamw({&shard, 1}, std::array{AdamWOptions{}}, {{1}, squared_norm});
+    }
     ok(cudaMemsetAsync(wide.view.data, 0, 11, nullptr));
     ok(cudaMemcpyAsync(wide.view.data, narrow.view.data, 13, cudaMemcpyDeviceToDevice, nullptr));
     (void)values_of(wide.view);

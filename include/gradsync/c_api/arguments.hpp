@@ -74,6 +74,9 @@ GRADSYNC_C_STRUCT(gradsync_view, on_gpu)
 GRADSYNC_C_STRUCT(gradsync_slot, ticket)
 GRADSYNC_C_STRUCT(gradsync_report, last_rank_with_data)
 GRADSYNC_C_STRUCT(gradsync_bucket_report, held_by)
+GRADSYNC_C_STRUCT(gradsync_adamw_options, parameter_count)
+GRADSYNC_C_STRUCT(gradsync_rule, fused)
+GRADSYNC_C_STRUCT(gradsync_update_options, loss_scale)
 #undef GRADSYNC_C_STRUCT
 
 /// The `struct_size` of a caller's struct, if it is one that a release can have.

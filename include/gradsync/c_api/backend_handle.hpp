@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "gradsync/adamw.hpp"
 #include "gradsync/backend/any.hpp"
 #include "gradsync/c_api.h"
 #include "gradsync/c_api/handle_tag.hpp"
@@ -33,6 +34,7 @@ class BackendSource {
 
 /// Defined by the library's one CUDA file, if it has that. See c_api/nccl.cuh.
 std::function<backend::Any()> nccl_maker(const gradsync_nccl_options& options);
+UpdateRule gpu_adamw(ReducerBase& reducer, const AdamWOptions& options, const AdjustAdamW& adjust);
 
 }  // namespace gradsync::detail::c
 

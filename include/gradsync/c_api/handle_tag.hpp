@@ -24,6 +24,9 @@ constexpr HandleKind kind_of(const gradsync_model* /*any*/) noexcept {
 constexpr HandleKind kind_of(const gradsync_reducer* /*any*/) noexcept {
   return {"gradsync_reducer", 0x9d3c'51e7'b24a'6f03};
 }
+constexpr HandleKind kind_of(const gradsync_optimizer* /*any*/) noexcept {
+  return {"gradsync_optimizer", 0x9d3c'51e7'b24a'6f04};
+}
 
 /// False for NULL, and for a pointer to anything else.
 template <class Handle>

@@ -1,10 +1,12 @@
 #pragma once
 
-// The part of the C library that needs nvcc. Its one CUDA file defines `nccl_maker` with this.
+// The part of the C library that needs nvcc. Its one CUDA file defines `nccl_maker` and
+// `gpu_adamw` with this.
 
 #include <functional>
 #include <string>
 
+#include "gradsync/adamw.cuh"
 #include "gradsync/backend/nccl.cuh"
 #include "gradsync/c_api/backend_handle.hpp"
 

@@ -75,6 +75,10 @@ inline BackendHandle environment_handle() { refuse_missing("Gloo", "GRADSYNC_C_G
 [[gnu::weak]] std::function<backend::Any()> nccl_maker(const gradsync_nccl_options& /*options*/) {
   refuse_missing("NCCL", "GRADSYNC_C_NCCL");
 }
+[[gnu::weak]] UpdateRule gpu_adamw(ReducerBase& /*reducer*/, const AdamWOptions& /*options*/,
+                                   const AdjustAdamW& /*adjust*/) {
+  refuse_missing("NCCL", "GRADSYNC_C_NCCL");
+}
 #endif
 
 extern "C" {

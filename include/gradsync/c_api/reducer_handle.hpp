@@ -48,6 +48,11 @@ struct gradsync_reducer {
 
 namespace gradsync::detail::c {
 
+inline gradsync_view shown_view(ConstView view) noexcept {
+  return {0, const_cast<void*>(view.data), view.count, static_cast<int>(view.dtype),
+          view.memory == Memory::host ? 0 : 1};
+}
+
 /// The body of a function that only calls the reducer.
 template <class Handle, class Call>
 gradsync_status on_reducer(Handle* handle, Call call) noexcept {
@@ -58,11 +63,7 @@ gradsync_status on_reducer(Handle* handle, Call call) noexcept {
 template <class Handle, class Call>
 gradsync_status view_from(Handle* handle, gradsync_view* shown, Call call) noexcept {
   return on_reducer(handle, [&](auto& reducer) {
-    fill_struct(shown, [&] {
-      const ConstView view = call(reducer);
-      return gradsync_view{0, const_cast<void*>(view.data), view.count,
-                           static_cast<int>(view.dtype), view.memory == Memory::host ? 0 : 1};
-    });
+    fill_struct(shown, [&] { return shown_view(call(reducer)); });
   });
 }
 

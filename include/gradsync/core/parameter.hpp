@@ -37,7 +37,7 @@ struct Parameter {
   Shape shape;
   DType dtype = DType::f32;
   Memory memory = Memory::host;
-  /// The values, contiguous. Only broadcasts, all-gathers and replica checks need them.
+  /// The values, contiguous. Only broadcasts, all-gathers, replica checks and optimizers need them.
   void* data = nullptr;
   /// The caller's own zeroed gradient memory, of the accumulation type, such as a part of a flat
   /// buffer. It is a stable place, reduced where it is. If null, the reducer provides the memory.

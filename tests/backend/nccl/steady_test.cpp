@@ -4,6 +4,7 @@
 #include <map>
 #include <new>
 
+#include "gradsync/adamw.cuh"
 #include "gradsync/buffers.hpp"
 #include "gradsync/step_graph.cuh"
 #include "support/gpu_model.hpp"
@@ -52,6 +53,32 @@ Cost cost_of(ReducerBase& reducer, int steps, const std::function<void(Stream)>&
            after.allocations - before.device.allocations,
            after.collectives - before.device.collectives},
           heap};
+}
+
+TEST_CASE("a steady step with AdamW never waits or allocates") {
+  on_each_schedule([] {
+    on_ranks(3, [](const Rank& me) {
+      const Tensor values(Values(layers * width, 1), DType::bf16);
+      std::vector<Parameter> model;
+      model.reserve(layers);
+      for (ParamId id = 0; id < layers; ++id) {
+        model.push_back({"w" + std::to_string(id),
+                         {width},
+                         DType::bf16,
+                         Memory::cuda,
+                         values.view.slice(id * width, width).data});
+      }
+      AnyReducer reducer(model, me.backend(), {},
+                         bucketing::Sharded{bucketing::BySize{512, 512}, bucketing::even_shards},
+                         precision::MainGrad{});
+      ShardedOptimizer optimizer(reducer, cuda_adamw(reducer));
+      const Cost cost = cost_of(reducer, 5, [&](Stream on) { optimizer.step({0x1p-5, 1, 8}, on); });
+      CHECK(cost.device.syncs == 0);
+      CHECK(cost.device.allocations == 0);
+      CHECK(cost.heap == 0);
+      check_all(values.view, 0.75, {});
+    });
+  });
 }
 
 TEST_CASE(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <functional>
 #include <limits>
 #include <utility>
@@ -64,6 +65,9 @@ class GradientNorm {
     if (!has_result_) throw UsageError(cat(call, " must come after finish and before clear."));
   }
 
+  /// Counts the steps that have ended.
+  [[nodiscard]] std::uint64_t serial() const noexcept { return serial_; }
+  [[nodiscard]] bool clipped() const noexcept { return clipped_; }
   [[nodiscard]] bool measured() const noexcept { return state_ >= State::measured; }
   /// Whether the norm is that of a group of reducers.
   [[nodiscard]] bool shared() const noexcept { return state_ == State::shared; }
@@ -112,6 +116,7 @@ class GradientNorm {
 
   void begin_result(State state) noexcept {
     state_ = state;
+    ++serial_;
     clipped_ = false;
     has_result_ = true;
   }
@@ -147,6 +152,7 @@ class GradientNorm {
   List list_;
   Buffer squared_;
   State state_ = State::unmeasured;
+  std::uint64_t serial_ = 0;
   bool has_result_ = false;
   bool clipped_ = false;
   std::vector<View> views_;

@@ -60,7 +60,7 @@ class ParameterSync {
     streams_.communicate(stream, [&] { compare_checksums(); });
   }
 
- private:
+  /// Between steps, on the communication stream. The caller keeps other calls out.
   void all_gather_bucket(std::size_t bucket) {
     const FlatLayout& layout = schedule_[bucket].layout;
     const DType dtype = model_.dtype(schedule_.plan()[bucket].front().id);
@@ -80,6 +80,7 @@ class ParameterSync {
     copy(false);
   }
 
+ private:
   std::uint64_t checksum(ConstView values, std::string& buffer) {
     constexpr std::size_t part_bytes = std::size_t{1} << 20U;
     const ConstView bytes = values.reinterpret(DType::u8);

@@ -53,11 +53,13 @@ class ReducerCore {
   StepState& state() noexcept { return state_; }
   Channel& channel() noexcept { return channel_; }
   StepProtocol& protocol() noexcept { return protocol_; }
+  [[nodiscard]] const Options& options() const noexcept { return options_; }
   [[nodiscard]] const Model& model() const noexcept { return model_; }
   [[nodiscard]] const Plan& plan() const noexcept { return schedule_.plan(); }
   [[nodiscard]] View block() const noexcept { return schedule_.gradients().block(); }
 
-  /// The parts that hold what a reducer carries from step to step, for a `Checkpoint`.
+  /// The parts that hold what a reducer carries from step to step, for a checkpoint or an
+  /// optimizer.
   struct Lasting {
     StepState& state;
     Channel& channel;

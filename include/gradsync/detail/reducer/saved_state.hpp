@@ -102,7 +102,6 @@ class StateWriter {
     for (Item& item : items) visit(item);
   }
 
- private:
   StateWriter(Device& device, Stream stream) : device_(device), stream_(stream) {}
 
   void append(std::string_view text) {
@@ -110,6 +109,13 @@ class StateWriter {
     bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
   }
 
+  void reserve(std::size_t bytes) { bytes_.reserve(bytes); }
+  [[nodiscard]] std::string_view written() const noexcept {
+    return as_text(bytes_.data(), bytes_.size());
+  }
+  std::vector<std::byte> take() noexcept { return std::move(bytes_); }
+
+ private:
   template <class Number>
     requires std::is_scalar_v<Number>
   void field(Number number) {
@@ -170,20 +176,22 @@ class StateReader {
     for (std::uint64_t left = word(); left > 0; --left) visit(items.emplace_back());
   }
 
- private:
   explicit StateReader(std::string_view bytes) : rest_(bytes) {}
-
-  std::string_view take(std::uint64_t count) {
-    if (count > rest_.size()) damaged();
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(count);
-    return taken;
-  }
 
   std::uint64_t word() {
     std::uint64_t value = 0;
     std::memcpy(&value, take(sizeof(value)).data(), sizeof(value));
     return value;
+  }
+
+  [[nodiscard]] std::size_t left() const noexcept { return rest_.size(); }
+
+ private:
+  std::string_view take(std::uint64_t count) {
+    if (count > rest_.size()) damaged();
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
   }
 
   template <class Number>

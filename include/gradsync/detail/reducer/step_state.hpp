@@ -16,6 +16,7 @@ enum class Phase : std::uint8_t {
   idle,       ///< Between steps.
   open,       ///< From a step's first contribution or launch.
   finishing,  ///< From `start_finish` until `wait` returns.
+  updating,   ///< Between steps, while an optimizer runs its rule.
 };
 
 /// Runs work that cannot be undone if a GPU fails in the middle of it.
@@ -135,6 +136,9 @@ class StepState {
     spoiled_ = false;
   }
 
+  /// From idle to updating, or back.
+  void set_updating(bool on) noexcept { phase_ = on ? Phase::updating : Phase::idle; }
+
   /// Between steps: goes on from another reducer's step.
   void resume(std::uint64_t step, double loss_scale) noexcept {
     declared_ = {.step = step, .loss_scale = loss_scale};
@@ -142,6 +146,7 @@ class StepState {
 
  private:
   [[nodiscard, gnu::cold]] std::string out_of_order(const char* call) const {
+    if (phase_ == Phase::updating) return cat(call, " was called from an optimizer's update.");
     return phase_ == Phase::finishing
                ? cat(call, " was called between start_finish and wait.")
                : cat(call, " was called in the middle of a step. Call finish first.");

@@ -60,12 +60,12 @@ template <class T>
 using Vector = Array<T, lanes<T>>;
 
 /// The first elements at `address`, of which `count` exist, then zeros: in one access if it can.
-template <class T>
-GRADSYNC_DEVICE Vector<T> load_some(const T* address, std::size_t count) {
-  if (count >= lanes<T> && is_aligned(address, vector_bytes)) return load<Vector<T>>(address);
-  Vector<T> values{};
+template <class T, unsigned N = lanes<T>>
+GRADSYNC_DEVICE Array<T, N> load_some(const T* address, std::size_t count) {
+  if (count >= N && is_aligned(address, N * sizeof(T))) return load<Array<T, N>>(address);
+  Array<T, N> values{};
   GRADSYNC_UNROLL
-  for (unsigned i = 0; i < lanes<T>; ++i) {
+  for (unsigned i = 0; i < N; ++i) {
     if (i < count) values[i] = load<T>(address + i);
   }
   return values;

@@ -15,6 +15,7 @@
 #include "gradsync/device/cuda/async_memory.hpp"
 #include "gradsync/device/cuda/capture.cuh"
 #include "gradsync/device/cuda/holds.hpp"
+#include "gradsync/device/cuda/master_weights.cuh"
 #include "gradsync/device/cuda/measure.cuh"
 #include "gradsync/device/cuda/row_sums.cuh"
 #include "gradsync/device/cuda/transfer.cuh"
@@ -36,7 +37,9 @@ class Connection;
 class StepGraph;
 
 /// One GPU's memory and kernels. Each call makes the GPU current, and restores what was before.
-class CudaDevice final : public Device, private detail::BlockKernels {
+class CudaDevice final : public Device,
+                         public detail::MasterWeightKernels,
+                         private detail::BlockKernels {
  public:
   using Device::transfer;
 
@@ -54,7 +57,7 @@ class CudaDevice final : public Device, private detail::BlockKernels {
     const OnDevice on(index_);
     preload<TransferBody<DefaultTiling, small_table>, TransferBody<DefaultTiling, large_table>,
             MeasureBody, SumRowsBody, QuantizeBody, DequantizeBody, ToHalvesBody, FromHalvesBody,
-            SignalBody>();
+            RefreshBody, SignalBody>();
     ordering_ = make_event();
     measured_ = make_event();
     holds_.emplace();
@@ -201,6 +204,11 @@ class CudaDevice final : public Device, private detail::BlockKernels {
     if (values.count < detail::HalfBlock::size) return;
     const Queuing queuing(*this, stream);
     detail::gpu::launch_from_halves(values, blocks, scale, stream);
+  }
+
+  void refresh_masters(std::span<const Transfer> pairs, Stream stream) override {
+    const Queuing queuing(*this, stream);
+    detail::gpu::launch_refresh(pairs, stream);
   }
 
   static int existing(std::optional<int> index) {
