@@ -1,7 +1,8 @@
 find_package(benchmark 1.7 REQUIRED)
 
 if(TARGET gradsync::mpi)
-  add_executable(host_bench host/main.cpp host/steps.cpp host/policies.cpp host/overlap.cpp)
+  add_executable(host_bench host/main.cpp host/steps.cpp host/policies.cpp host/overlap.cpp
+                 host/optimizer.cpp)
   set_target_properties(host_bench PROPERTIES UNITY_BUILD ON)
   target_link_libraries(host_bench PRIVATE gradsync::mpi benchmark::benchmark)
   target_compile_definitions(host_bench PRIVATE

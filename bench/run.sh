@@ -9,7 +9,7 @@ usage() {
 usage: bench/run.sh [--json FILE] [--only GROUP]...
 Runs the project's own benchmarks, and ends with a table of ratios.
   --json FILE   also write the figures as one flat JSON object
-  --only GROUP  run just step, main_grad, arrivals, policies or overlap
+  --only GROUP  run just step, main_grad, arrivals, policies, optimizer or overlap
 
 usage: bench/run.sh (--model FILE | --sizes LIST | --sweep) [FLAG]...
 Times a step beside a baseline. Each combination of the lists' values is a row.
@@ -72,7 +72,7 @@ while (($#)); do
     --json | --only) [[ -n ${2:-} ]] || refuse "$1 needs a value" ;;&
     --json) json=$2 ;;
     --only)
-      [[ $2 =~ ^(step|main_grad|arrivals|policies|overlap)$ ]] || refuse "there is no group '$2'"
+      [[ $2 =~ ^(step|main_grad|arrivals|policies|optimizer|overlap)$ ]] || refuse "there is no group '$2'"
       groups+=("$2")
       ;;
     -h | --help) usage && exit ;;
@@ -80,7 +80,7 @@ while (($#)); do
   esac
   shift 2
 done
-((${#groups[@]})) || groups=(step main_grad arrivals policies overlap)
+((${#groups[@]})) || groups=(step main_grad arrivals policies optimizer overlap)
 [[ -z $json ]] || need_writable "$json"
 
 build_target host_bench

@@ -243,14 +243,22 @@ TEST_CASE("an optimizer refuses bad settings and calls out of order, and changes
   refused("made for another reducer", [&] { misled.step({1}); });
 }
 
-TEST_CASE("ranks whose rules differ get one error") {
-  run_threads(2, [](Threads end) {
-    Trainee trainee(std::move(end));
-    UpdateRule rule = adamw(trainee.reducer);
-    if (trainee.reducer.rank() == 1) rule.state[1] = "other";
-    expect_error<MismatchError>([&] { ShardedOptimizer(trainee.reducer, rule); },
-                                {"'exp_avg_sq'", "'other'"});
-  });
+TEST_CASE("ranks whose rules, settings or learning rates differ get one error") {
+  for (const std::string_view words : {"state 'other'", "betas 0.5", "the learning rate 2, max"}) {
+    run_threads(2, [&](Threads end) {
+      const char odd = end.rank() == 1 ? words.front() : ' ';
+      Trainee trainee(std::move(end));
+      UpdateRule rule = adamw(trainee.reducer, {.beta1 = odd == 'b' ? 0.5 : 0.9});
+      if (odd == 's') rule.state[1] = "other";
+      const auto train = [&] {
+        ShardedOptimizer optimizer(trainee.reducer, rule);
+        trainee.backward();
+        optimizer.step({odd == 't' ? 2.0 : 1.0});
+      };
+      CHECK(expect_error<MismatchError>(train, {words}).ranks() == Ranks{1});
+      CHECK(trainee.values[0][0] == 1);
+    });
+  }
 }
 
 TEST_CASE("an update that throws, as by calling the reducer, fails every rank") {

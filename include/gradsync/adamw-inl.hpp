@@ -2,6 +2,11 @@
 
 // The bodies of adamw.hpp, which has the contracts.
 
+#include <cstdint>
+#include <string_view>
+#include <utility>
+#include <vector>
+
 #include "gradsync/adamw.hpp"
 #include "gradsync/detail/reducer/reducer_core.hpp"
 #include "gradsync/detail/util/linkage.hpp"
@@ -10,10 +15,9 @@
 namespace gradsync {
 namespace detail {
 
-GRADSYNC_INLINE std::vector<AdamWOptions> adamw_settings(const ReducerBase& reducer,
-                                                         const AdamWOptions& options,
-                                                         const AdjustAdamW& adjust) {
-  const Model& model = Access::core(reducer)->model();
+/// Each parameter's settings, checked.
+inline std::vector<AdamWOptions> adamw_settings(const Model& model, const AdamWOptions& options,
+                                                const AdjustAdamW& adjust) {
   std::vector<AdamWOptions> settings(model.size(), options);
   for (ParamId id = 0; id < model.size(); ++id) {
     const Parameter& parameter = model[id];
@@ -37,6 +41,34 @@ GRADSYNC_INLINE std::vector<AdamWOptions> adamw_settings(const ReducerBase& redu
   return settings;
 }
 
+GRADSYNC_INLINE UpdateRule adamw_rule(const ReducerBase& reducer, const AdamWOptions& options,
+                                      const AdjustAdamW& adjust, AdamWKernel kernel) {
+  const Model& model = Access::core(reducer)->model();
+  std::vector<AdamWOptions> settings = adamw_settings(model, options, adjust);
+  const std::uint64_t hash =
+      Hash()
+          .add(std::string_view(reinterpret_cast<const char*>(settings.data()),
+                                settings.size() * sizeof(AdamWOptions)))
+          .value();
+  auto update = [settings = std::move(settings), memory = model.memory(),
+                 kernel = std::move(kernel)](std::span<const ShardUpdate> shards,
+                                             const UpdateContext& context) {
+    for (const ShardUpdate& shard : shards) {
+      if (shard.id >= settings.size() || shard.weights.memory != memory || shard.state.size() < 2 ||
+          !adamw_takes(value_type(shard), shard.gradient.dtype)) {
+        throw UsageError("this AdamW rule was made for another reducer, or has lost its state.");
+      }
+    }
+    kernel(shards, settings, context);
+  };
+  return {{"exp_avg", "exp_avg_sq"},
+          std::move(update),
+          true,
+          cat("AdamW, betas ", options.beta1, " and ", options.beta2, ", epsilon ", options.epsilon,
+              ", weight decay ", options.weight_decay, ", adjusted to the checksum ",
+              hash % 1'000'000'000)};
+}
+
 }  // namespace detail
 
 GRADSYNC_INLINE UpdateRule adamw(const ReducerBase& reducer, const AdamWOptions& options,
@@ -45,7 +77,7 @@ GRADSYNC_INLINE UpdateRule adamw(const ReducerBase& reducer, const AdamWOptions&
     throw UsageError("adamw works on host memory. On a GPU use cuda_adamw, from adamw.cuh.");
   }
   return detail::adamw_rule(
-      reducer, options, adjust, Memory::host,
+      reducer, options, adjust,
       [](std::span<const ShardUpdate> shards, std::span<const AdamWOptions> settings,
          const UpdateContext& context) {
         for (const ShardUpdate& shard : shards) {

@@ -19,7 +19,7 @@ inline UpdateRule cuda_adamw(ReducerBase& reducer, const AdamWOptions& options =
   }
   const detail::gpu::OnDevice on(device->index());
   detail::gpu::preload<detail::gpu::AdamWBody>();
-  return detail::adamw_rule(reducer, options, adjust, Memory::cuda,
+  return detail::adamw_rule(reducer, options, adjust,
                             [index = device->index()](std::span<const ShardUpdate> shards,
                                                       std::span<const AdamWOptions> settings,
                                                       const UpdateContext& context) {

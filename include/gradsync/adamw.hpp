@@ -1,6 +1,7 @@
 #pragma once
 
-#include <vector>
+#include <functional>
+#include <span>
 
 #include "gradsync/core/adamw_options.hpp"
 #include "gradsync/sharded_optimizer.hpp"
@@ -15,28 +16,13 @@ UpdateRule adamw(const ReducerBase& reducer, const AdamWOptions& options = {},
 
 namespace detail {
 
-/// Each parameter's settings, checked.
-std::vector<AdamWOptions> adamw_settings(const ReducerBase& reducer, const AdamWOptions& options,
-                                         const AdjustAdamW& adjust);
+/// The host's loop or a GPU's kernel. The settings are by parameter id.
+using AdamWKernel = std::function<void(std::span<const ShardUpdate>, std::span<const AdamWOptions>,
+                                       const UpdateContext&)>;
 
-/// The rule, for the `update(shards, settings, context)` that works on `memory`.
-template <class Update>
+/// Checks the settings, and makes the rule of a kernel for the reducer's kind of memory.
 UpdateRule adamw_rule(const ReducerBase& reducer, const AdamWOptions& options,
-                      const AdjustAdamW& adjust, Memory memory, Update update) {
-  return {
-      {"exp_avg", "exp_avg_sq"},
-      [settings = adamw_settings(reducer, options, adjust), memory, update](
-          std::span<const ShardUpdate> shards, const UpdateContext& context) {
-        for (const ShardUpdate& shard : shards) {
-          if (shard.id < settings.size() && shard.weights.memory == memory &&
-              shard.state.size() >= 2)
-            continue;
-          throw UsageError("this AdamW rule was made for another reducer, or has lost its state.");
-        }
-        update(shards, std::span(settings), context);
-      },
-      true};
-}
+                      const AdjustAdamW& adjust, AdamWKernel kernel);
 
 }  // namespace detail
 }  // namespace gradsync

@@ -499,7 +499,7 @@ gradsync_status gradsync_optimizer_create(gradsync_reducer* reducer, const grads
 /** Before or after its reducer, whose memory it keeps alive. */
 void gradsync_optimizer_destroy(gradsync_optimizer* optimizer);
 
-/** Give the same on every rank. */
+/** They must be the same on every rank. */
 typedef struct gradsync_update_options {
   size_t struct_size;
   double learning_rate;

@@ -11,7 +11,8 @@
 
 namespace gradsync {
 
-/// The arguments of one `ShardedOptimizer::step`. Give the same on every rank.
+/// The arguments of one `ShardedOptimizer::step`. Ranks whose arguments differ get a
+/// `MismatchError`.
 struct UpdateOptions {
   /// For the rule. It is finite and not negative.
   double learning_rate;
@@ -63,6 +64,9 @@ struct UpdateRule {
   /// - It replaces a master weight that does not round to its element of `values` by that element,
   ///   which the caller has changed. It stores the new weights in `values` too.
   bool fused = false;
+
+  /// Its settings in words, which must be the same on every rank.
+  std::string settings{};
 };
 
 }  // namespace gradsync

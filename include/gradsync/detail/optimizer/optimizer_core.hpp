@@ -8,6 +8,7 @@
 
 #include "gradsync/detail/optimizer/state_access.hpp"
 #include "gradsync/detail/optimizer/updater.hpp"
+#include "gradsync/detail/util/settings.hpp"
 
 namespace gradsync::detail {
 
@@ -32,7 +33,8 @@ inline UpdateRule agreed_rule(UpdateRule rule, ReducerCore& reducer, Stream stre
                          "has 16 bits, so on a device of your own it needs a fused rule.");
     }
   });
-  std::vector facts{cat(rule.fused ? "a fused" : "an unfused", " update rule")};
+  std::vector facts{
+      cat(rule.fused ? "a fused" : "an unfused", " update rule", settings_text(rule.settings))};
   for (const std::string& name : rule.state) facts.push_back("optimizer state " + quote(name));
   require_same(reducer.channel(), manifest_of(std::move(facts)));
   reducer.lasting().streams.hand_to(stream);

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -36,6 +38,8 @@ class Updater {
     check(options, norm);
     reducer_.state.label("the optimizer's step");
     on_device(reducer_.channel, [&] { reducer_.streams.hand_to(stream); });
+    if (reducer_.state.last_report().outcome != Outcome::reduced) return;
+    require_same_options(options);
     find_used(stream);
     applied_ = norm.serial();
     if (used_.empty()) return;
@@ -86,10 +90,28 @@ class Updater {
     }
   }
 
+  /// With other options on one rank, the replicas would stay equal and hide the mistake.
+  void require_same_options(const UpdateOptions& options) {
+    const std::array bits{same_bits<std::uint64_t>(options.learning_rate),
+                          same_bits<std::uint64_t>(options.max_norm),
+                          same_bits<std::uint64_t>(options.loss_scale)};
+    const std::uint64_t hash = Hash().add(bits[0]).add(bits[1]).add(bits[2]).value();
+    if (reducer_.channel.size() == 1 || all_agree(reducer_.channel, hash)) return;
+    const Disagreement found(reducer_.channel, hash);
+    const std::string mine = cat("the learning rate ", options.learning_rate, ", max_norm ",
+                                 options.max_norm, " and the loss scale ", options.loss_scale);
+    const std::string ours = broadcast_text(reducer_.channel, 0, mine);
+    const std::string theirs = broadcast_text(reducer_.channel, found.others.front(), mine);
+    const std::uint64_t step = reducer_.state.last_report().step;
+    reducer_.channel.fail_together(
+        MismatchError(cat("step ", step, ": the optimizer's step has ", ours, " on rank 0, but ",
+                          theirs, " on rank ", found.others.front(), ". Give every rank the same."),
+                      {step, found.others}));
+  }
+
   /// Lists the parameters that have a gradient, and gives state to those that were frozen.
   void find_used(Stream stream) {
     used_.clear();
-    if (reducer_.state.last_report().outcome != Outcome::reduced) return;
     std::vector<ParamId> without_state;
     for (ParamId id = 0; id < reducer_.model.size(); ++id) {
       if (!reducer_.local[id].filled()) continue;
