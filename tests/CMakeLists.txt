@@ -40,7 +40,8 @@ function(gradsync_skip suite reason)
   file(APPEND ${PROJECT_BINARY_DIR}/skipped-suites.txt "${suite}: ${reason}\n")
 endfunction()
 
-set(GRADSYNC_TEST_AREAS "host;policies;forked;c;mpi;cuda;budget;cuda_programs;benchmarking;examples;project" CACHE STRING
+set(GRADSYNC_TEST_AREAS
+    "host;policies;optimizer;forked;c;mpi;cuda;budget;cuda_programs;benchmarking;examples;project" CACHE STRING
     "The fragments of tests/cmake to build")
 foreach(area IN LISTS GRADSYNC_TEST_AREAS)
   include(cmake/${area}.cmake)

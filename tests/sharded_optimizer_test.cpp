@@ -2,6 +2,7 @@
 #include <barrier>
 #include <chrono>
 #include <gradsync/adamw.hpp>
+#include <gradsync/adapter_access.hpp>
 
 #include "support/heap.hpp"
 #include "support/optimizer_property.hpp"
@@ -133,8 +134,11 @@ TEST_CASE("buckets are updated in forward order, each while the one before is ga
                                [&] { await(updates, std::min<std::size_t>(++gathers + 1, 3)); }),
                     letters(4));
     Ids order;
+    backend::Channel& channel = AdapterAccess(trainee.reducer).channel();
     ShardedOptimizer optimizer(trainee.reducer, visiting([&](const ShardUpdate& shard) {
                                  order.push_back(shard.id);
+                                 expect_error<UsageError>([&] { channel.broadcast({}, 0); },
+                                                          {"is using its channel"});
                                  await(gathers, updates++);
                                }));
     for (const ParamId id : {3U, 1U, 0U}) give(trainee.reducer, id, 1);

@@ -2,7 +2,6 @@
 # compiles once for both.
 target_sources(host_tests PRIVATE
   buffers_test.cpp checkpoint_test.cpp manual_test.cpp sparse_test.cpp examples/power_sgd_test.cpp
-  sharded_optimizer_test.cpp
   testing/backend_test.cpp testing/precision_test.cpp testing/pure_policies_test.cpp)
 
 if(TARGET own_policies)

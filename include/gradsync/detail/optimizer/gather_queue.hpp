@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <exception>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "gradsync/detail/reducer/comm_thread.hpp"
@@ -30,8 +31,10 @@ class GatherQueue {
     });
   }
 
-  /// Begins a step that pushes at most this many buckets.
+  /// Begins a step that pushes at most this many buckets. Until `finish`, nothing else may use the
+  /// channel.
   void begin(std::size_t buckets) {
+    ChannelControl::set_reserved(channel_, true);
     buckets_.resize(buckets);
     pushed_ = 0;
   }
@@ -45,7 +48,7 @@ class GatherQueue {
       channel_.throw_if_failed();
     } else {
       streams_.order(stream, channel_.stream());
-      parameters_.all_gather_bucket(bucket);
+      gather(bucket);
     }
   }
 
@@ -53,7 +56,12 @@ class GatherQueue {
   /// after an error. The thread's own waits have deadlines, so this one needs none.
   void finish(Stream stream) {
     if (needed_) streams_.order(channel_.stream(), stream);
-    if (!thread_) return;
+    if (thread_) await_thread();
+    ChannelControl::set_reserved(channel_, false);
+  }
+
+ private:
+  void await_thread() {
     thread_->post(pushed_, true);
     try {
       while (!thread_->caught_up()) {
@@ -69,12 +77,17 @@ class GatherQueue {
     }
   }
 
- private:
+  void gather(std::size_t bucket) {
+    ChannelControl::set_sender(channel_, std::this_thread::get_id());
+    parameters_.all_gather_bucket(bucket);
+    ChannelControl::set_sender(channel_, {});
+  }
+
   void gather_on_thread(std::size_t bucket) noexcept {
     if (channel_.failed()) return;
     ChannelControl::set_on_caller_thread(channel_, false);
     try {
-      parameters_.all_gather_bucket(bucket);
+      gather(bucket);
     } catch (...) {
       channel_.fail(std::current_exception());
     }
