@@ -220,8 +220,11 @@ class Program:
                 twin.zero_grad()
                 assert all(get(p) is None for p in model.parameters())
                 assert model.report().abandoned_by == [thrower]
-            r.assert_reduced(model, twin, tol=2e-4, get=get, weight=weight)
+            self.judge(model, twin, weight)
         return [model.report() for model in self.models]
+
+    def judge(self, model, twin, weight):
+        self.r.assert_reduced(model, twin, tol=2e-4, get=self.gradient, weight=weight)
 
     def update(self):
         if self.main_grad:

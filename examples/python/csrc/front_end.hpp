@@ -51,6 +51,14 @@ inline FrontEnd front_end_of(const py::object& setup, const std::shared_ptr<Inte
     const LaunchOrder::OwnCollectives own;  // PyTorch's `Join` has one here
     python->call_in_step([&] { (*call)(); });
   };
+  if (!setup.attr("shard_bounds").cast<py::list>().empty()) {
+    front.before_pass = [python, call = share(setup.attr("before_pass"))] {
+      python->call_in_step([&] { (*call)(); });
+    };
+    front.after_local_pass = [python, call = share(setup.attr("after_local_pass"))] {
+      python->call_in_step([&] { (*call)(); });
+    };
+  }
   front.check_pass = [python, call = share(setup.attr("check_pass"))] {
     python->call_in_step([&] { (*call)(); });
   };

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -64,6 +65,12 @@ class Handle {
       }
       return work(*held);
     });
+  }
+
+  /// Runs `work(ShardExchange&)` without the GIL.
+  template <class Work>
+  auto with_shards(Work work) {
+    return with([&](AutogradReducer& self) { return self.exchange_shards(work); });
   }
 
   py::object report() {
@@ -159,6 +166,31 @@ void bind(py::module_& module) {
       .def("has_graph",
            [](Handle& handle) {
              return handle.with([](AutogradReducer& self) { return self.has_graph(); });
+           })
+      .def("has_unreduced_pass", method(&AutogradReducer::has_unreduced_pass))
+      .def("take_shards", method(&AutogradReducer::take_shards))
+      .def("start_gather",
+           [](Handle& handle, const std::vector<ShardedTensor>& tensors) {
+             handle.with_shards([&](ShardExchange& shards) { shards.start_gather(tensors); });
+           })
+      .def("finish_gather",
+           [](Handle& handle) {
+             handle.with_shards([](ShardExchange& shards) { shards.finish_gather(); });
+           })
+      .def("combine_bits",
+           [](Handle& handle, const std::vector<std::uint64_t>& words) {
+             return handle.with_shards(
+                 [&](ShardExchange& shards) { return shards.combine_bits(words); });
+           })
+      .def("squared_norm",
+           [](Handle& handle, const std::vector<at::Tensor>& tensors) {
+             return handle.with_shards(
+                 [&](ShardExchange& shards) { return shards.squared_norm(tensors); });
+           })
+      .def("joined",
+           [](Handle& handle) {
+             return handle.with(
+                 [](AutogradReducer& self) { return self.reducer().report().joined; });
            })
       .def("take_part", [](Handle& handle) { handle.step(Stage::finish); })
       .def("abandon", [](Handle& handle) { handle.step(Stage::abandon); })

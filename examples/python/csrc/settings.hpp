@@ -97,6 +97,7 @@ inline Settings settings_of(const py::object& setup, const Gpu& gpu,
   if (mode == "copy") settings.mode = GradientMode::copy;
   if (mode == "main_grad") settings.mode = GradientMode::main_grad;
 
+  settings.shard_bounds = setup.attr("shard_bounds").cast<std::vector<std::vector<std::size_t>>>();
   settings.front_end = front_end_of(setup, python);
   choose_policies(settings, setup, gpu, python);
   settings.profiler = std::make_shared<StepProfiler>();

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from budget import ddp, page, verdict
 from budget.cases import FORMS, MODELS, NATIVE, RANKS, WRAPPER, Case, Counts, cases_of, most, total
-from gradsync.torch import DistributedDataParallel, _gpu
+from gradsync.torch import DistributedDataParallel, ShardedOptimizer, _gpu
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -199,6 +199,38 @@ def test_the_replica_check_reads_a_share_of_the_parameters_and_waits_for_nothing
     assert on.read - off.read == pytest.approx(4 * 1024 * 1025 / 24, abs=30_000)  # partial sums
     assert on.launches - off.launches == 3
     assert (on.waits, on.calls, on.sent) == (off.waits, off.calls, off.sent)
+
+
+@ranks.on_ranks(2)
+def test_a_sharded_step_sends_what_an_all_reduce_does_and_waits_for_nothing(r):
+    """PyTorch's sends half as much again, since it all-reduces before it broadcasts."""
+
+    def counts(wrap, make, **settings):
+        model = wrap(nn.Sequential(*(nn.Linear(128, 128) for _ in range(4))))
+        optimizer = make(model.parameters(), torch.optim.AdamW, fused=True, **settings)
+        stock_clip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()))
+
+        def train():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            getattr(optimizer, "clip_grad_norm_", stock_clip)(1.0)
+            optimizer.step()
+
+        return [count(train) for _ in range(3)][-1]
+
+    x, size = r.batch(0, 1, 128), 4 * 4 * 128 * 129
+    theirs = counts(
+        functools.partial(STOCK, gradient_as_bucket_view=True),
+        ZeroRedundancyOptimizer,
+        parameters_as_bucket_view=True,
+    )
+    wrap = functools.partial(DistributedDataParallel, check_replicas=False)
+    mine = counts(wrap, ShardedOptimizer, shard_gradients=True)
+    assert mine.sent == pytest.approx(size, rel=0.01)
+    assert theirs.sent == pytest.approx(1.5 * size, rel=0.01)
+    assert (mine.waits, mine.threads) == (0, 0)
+    assert mine.calls <= theirs.calls + 1  # for the norm
+    print(mine, theirs)
 
 
 def test_the_manual_has_these_counts():

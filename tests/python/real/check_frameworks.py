@@ -17,6 +17,7 @@ JOBS = {
     "spawn": ("lightning", GRADSYNC, "fit_spawned"),
     "patch_after_imports": ("lightning", TORCHRUN, "patch fit fabric accelerate"),
     "strategies": ("lightning", TORCHRUN, "fit_strategy fabric_strategy"),
+    "sharded": ("lightning", TORCHRUN, "sharded_fabric_strategy sharded_accelerate_strategy"),
     "strategies_by_the_old_name": ("pytorch_lightning", TORCHRUN, "fit_strategy fabric_strategy"),
 }
 

@@ -101,6 +101,7 @@ def with_fabric(way, strategy):
             optimizer.step()
             optimizer.zero_grad()
     assert model._forward_module.report().step == 3
+    assert hasattr(optimizer, "consolidate_state_dict") == way.startswith("sharded")
     check(way, module)
 
 
@@ -125,6 +126,28 @@ def with_accelerate(way):
         optimizer.step()
         optimizer.zero_grad()
     assert model.report().step == 3 and accelerator.unwrap_model(model) is module
+    check(way, module)
+
+
+def with_sharding_accelerator(way):
+    from accelerate import Accelerator
+    from gradsync.huggingface import use_gradsync
+
+    accelerator, module = use_gradsync(Accelerator(cpu=True), shard_optimizer=True), Model()
+    optimizer = sgd(module)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)
+    model, prepared = accelerator.prepare(module, optimizer)
+    for step, batch in enumerate(DATA[:, accelerator.process_index].split(2)):
+        accelerator.backward(model(batch)["loss"])
+        prepared.step()
+        prepared.zero_grad()
+        scheduler.step()
+        if step == 1:
+            accelerator.save_state("state")
+            accelerator.wait_for_everyone()
+            optimizer.state.clear()
+            accelerator.load_state("state")
+    assert type(optimizer).__name__ == "ShardedOptimizer"
     check(way, module)
 
 
@@ -170,6 +193,10 @@ WAYS = {
     "trainer": with_trainer,
     "fit_strategy": lambda way: fit(way, ours().GradsyncStrategy()),
     "fabric_strategy": lambda way: with_fabric(way, ours().GradsyncFabricStrategy()),
+    "sharded_fabric_strategy": lambda way: with_fabric(
+        way, ours().GradsyncFabricStrategy(shard_optimizer=True)
+    ),
+    "sharded_accelerate_strategy": with_sharding_accelerator,
 }
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import torch
 from gradsync.lightning import GradsyncStrategy
+from gradsync.torch import ShardedOptimizer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 
 folder = Path(sys.argv[1])
 ranks = int(os.environ.get("WORLD_SIZE", "1"))
+sharded = sys.argv[2] == "sharded"
 
 
 class Model(lightning.LightningModule):
@@ -49,8 +51,9 @@ class Model(lightning.LightningModule):
 def train(result, resume_from=None):
     torch.manual_seed(0)
     model, data = Model(automatic=resume_from is None), torch.randn(32, 8)
+    strategy = GradsyncStrategy(shard_optimizer=True) if sharded else GradsyncStrategy()
     trainer = lightning.Trainer(
-        strategy=GradsyncStrategy() if ranks > 1 else "auto",
+        strategy=strategy if ranks > 1 else "auto",
         accelerator="cpu",
         devices=ranks,
         max_epochs=2,
@@ -61,7 +64,10 @@ def train(result, resume_from=None):
     )
     loader = DataLoader(data[trainer.global_rank :: ranks], batch_size=4 // ranks)
     trainer.fit(model, loader, ckpt_path=resume_from)
+    assert isinstance(trainer.optimizers[0], ShardedOptimizer) == (sharded and ranks > 1)
+    trainer.save_checkpoint(folder / "last.ckpt")
     if trainer.is_global_zero:
+        assert len(torch.load(folder / "last.ckpt")["optimizer_states"][0]["state"]) == 4
         torch.save(model.state_dict(), folder / result)
     trainer.strategy.barrier()
 

@@ -4,5 +4,12 @@ from gradsync.torch import _version_check as _version_check  # before the extens
 from gradsync.torch._main_grad import MasterWeights
 from gradsync.torch._parallel import DistributedDataParallel
 from gradsync.torch._report import BucketReport, StepReport
+from gradsync.torch._sharded.optimizer import ShardedOptimizer
 
-__all__ = ["BucketReport", "DistributedDataParallel", "MasterWeights", "StepReport"]
+__all__ = [
+    "BucketReport",
+    "DistributedDataParallel",
+    "MasterWeights",
+    "ShardedOptimizer",
+    "StepReport",
+]

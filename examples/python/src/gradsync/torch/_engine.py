@@ -17,11 +17,19 @@ from gradsync.torch._hook import HookRunner
 from gradsync.torch._optimizers import Optimizers, parameters_in
 from gradsync.torch._report import StepReport, report_from
 from gradsync.torch._setup import Group, Options, Setup
+from gradsync.torch._sharded.gradients import ShardedGradients
+from gradsync.torch._sharded.joined import JoinedRanks
+from gradsync.torch._sharded.partial import PartialGradient
 from gradsync.torch._structure import Structure, parameters_of, sparse_tables
 from gradsync.torch._subclasses import plain_parts
 from gradsync.torch._waiting import Requests
 
 _BEFORE_FORWARD, _AFTER_STEP, _AFTER_STEP_IN_GRAPH = range(3)  # Listing
+_HOOK_OR_SHARDS = "a communication hook needs whole gradients, so shard_gradients must be False."
+_HOOK_MAY_DIVERGE = (
+    "this communication hook may leave the ranks with different gradients, which a "
+    "ShardedOptimizer would mix. Use one of PyTorch's averaging hooks, or wire_dtype."
+)
 
 
 def _weakly(method: Callable[..., Any], otherwise: Any) -> Callable[..., Any]:
@@ -62,6 +70,8 @@ class Engine:
         self.after_step: list[Callable[[bool], None]] = []
         self.masters: dict[int, torch.Tensor] = {}  # by the index of their parameter
         self.requests = Requests()
+        self.sharded = ShardedGradients(self)
+        self.joined = JoinedRanks(self)
         self._hook: HookRunner | None = None
         self._announced = False
         self._trains_in_eval = False
@@ -79,7 +89,7 @@ class Engine:
         self._buffers = Buffers(module, self._structure, options)
         try:
             self.claims = _rivals.Claims(self, named)
-            self._names = list(self.claims.own)
+            self.names = list(self.claims.own)
             self.parameters = list(self.claims.own.values())
             self.ids: frozenset[int] = frozenset(map(id, self.parameters))
             self._structure.know(self.ids.union(*(other.ids for other in self.claims.lenders)))
@@ -98,8 +108,8 @@ class Engine:
             module.register_load_state_dict_post_hook(_rebase_after_loading)
 
     def _connect(self) -> None:
-        options, tables = self.options, sparse_tables(self.module)
-        members = zip(self._names, self.parameters, strict=True)
+        options, tables, splits = self.options, sparse_tables(self.module), self.sharded.splits
+        members = zip(self.names, self.parameters, strict=True)
         self.handle = _C.Handle(
             Setup(
                 members=[(name, p, id(p) in tables) for name, p in members],
@@ -109,13 +119,17 @@ class Engine:
                 caps=options.caps,
                 caps_are_listed=bool(options.bucket_cap_mb_list),
                 wire=options.wire,
-                mode=options.mode,
+                # Nobody sees the tensor of a sharded gradient, so a copy would be wasted.
+                mode="view" if splits and options.mode == "copy" else options.mode,
+                shard_bounds=[split.bounds for split in splits],
                 weighted=options.weighted,
                 deadline=options.seconds,
                 hook=self._hook,
                 overlap=options.overlap is None or bool(options.overlap),
                 is_local_pass=_weakly(self._is_local_pass, True),
                 begin_step=_weakly(self._begin_step, None),
+                before_pass=_weakly(self.sharded.before_pass, None),
+                after_local_pass=_weakly(self.sharded.after_local_pass, None),
                 check_pass=_weakly(self._structure.check, None),
                 list_buffers=_weakly(self._list_buffers, []),
                 count_step=_weakly(self._count_step, False),
@@ -154,14 +168,46 @@ class Engine:
             )
         if self.options.wire_dtype is not None:
             raise UsageError("a communication hook and wire_dtype do the same job. Choose one.")
+        if self.sharded.splits:
+            raise UsageError(_HOOK_OR_SHARDS)
+        self._require_no_main_grads("register_comm_hook")
+        self.claims.activate()
+        runner = HookRunner(hook, state, self.options)
+        if runner.may_diverge and self.joined.followers:
+            raise UsageError(_HOOK_MAY_DIVERGE)
+        self._hook = runner
+        self._hook.parameters = [self.parameters[i] for i in self._positions]
+        self._reconnect()
+
+    def require_shardable(self, shards_gradients: bool) -> None:
+        if self.options.size > 1 and (shards_gradients or self.sharded.splits):
+            if self._hook is not None:
+                raise UsageError(_HOOK_OR_SHARDS)
+            self._require_no_main_grads("sharding the gradients")
+            for index, name in enumerate(self.names):
+                if index not in self.sharded.owned and self.sharded.part_of(index) is not None:
+                    raise UsageError(
+                        f"{name!r} has a sharded gradient, which may be about to change its "
+                        "owners. Call the wrapper's zero_grad first.",
+                        parameters=[name],
+                    )
+        if self._hook is not None and self._hook.may_diverge:
+            raise UsageError(_HOOK_MAY_DIVERGE)
+
+    def shard_gradients(self) -> None:
+        """Collective. Ownership is fixed when a reducer is made, so a change makes a new one."""
+        if (splits := self.sharded.plan()) != self.sharded.splits:
+            self.sharded.splits = splits
+            self._reconnect()
+
+    def _require_no_main_grads(self, what: str) -> None:
         self.handle.prepare()
         if self.options.main_grad and any(
             self.handle.main_grad(i, False) is not None for i in self._positions
         ):
-            raise UsageError("register_comm_hook would drop the main grads. Call zero_grad first.")
-        self.claims.activate()
-        self._hook = HookRunner(hook, state, self.options)
-        self._hook.parameters = [self.parameters[i] for i in self._positions]
+            raise UsageError(f"{what} would drop the main grads. Call zero_grad first.")
+
+    def _reconnect(self) -> None:
         self.closed = True  # for as long as it has no reducer
         self.handle.close("")
         self._connect()
@@ -169,11 +215,9 @@ class Engine:
 
     def broadcast_state(self, root: int, with_buffers: bool) -> None:
         """Collective."""
-        named: Named = [
-            (n, p, BROADCAST) for n, p in zip(self._names, self.parameters, strict=True)
-        ]
+        named: Named = [(n, p, BROADCAST) for n, p in zip(self.names, self.parameters, strict=True)]
         named += [
-            (f"{self._names[i]}'s master", master, BROADCAST)
+            (f"{self.names[i]}'s master", master, BROADCAST)
             for i, master in self.masters.items()
             if master.dtype != self.parameters[i].dtype  # or the two share their memory
         ]
@@ -189,18 +233,25 @@ class Engine:
         fields = self.handle.report()
         if fields is None:
             return None
-        return report_from(fields, [self._names[i] for i in self._positions])
+        return report_from(fields, [self.names[i] for i in self._positions])
+
+    def main_grad(self, index: int) -> torch.Tensor | None:
+        partial = self.sharded.main_grad(index)
+        return self.handle.main_grad(index, self.in_forward) if partial is None else partial
 
     def assign_main_grad(self, index: int, value: torch.Tensor | None) -> None:
         if value is None:
             # Megatron's backward puts back whatever its forward found.
             if not _C.in_backward():
                 self.handle.clear_main_grad(index)
+                self.sharded.drop(index)
+        elif isinstance(value, PartialGradient) and value.part is self.sharded.part_of(index):
+            return  # after `main_grad *= factor`
         elif not _C.in_backward() and value is not self.handle.main_grad(index, self.in_forward):
             raise UsageError(
-                f"the main grad of {self._names[index]!r} cannot be replaced. Change it in place, "
+                f"the main grad of {self.names[index]!r} cannot be replaced. Change it in place, "
                 "or set it to None.",
-                parameters=[self._names[index]],
+                parameters=[self.names[index]],
             )
 
     # Forward and the optimizer
@@ -262,6 +313,7 @@ class Engine:
         return is_local
 
     def _begin_step(self) -> None:
+        self.joined.release()
         if not self._announced and self.on_step is not None:
             self.on_step()
         self._announced = True
@@ -272,9 +324,12 @@ class Engine:
         self._announced = False
         self._trains_in_eval = not self._bare.last_forward_trained and not self.module.training
         self.requests.withdraw(self)
-        return bool(self.after_step)
+        return bool(self.after_step or self.joined.followers)
 
     def _after_step(self, reduced: bool) -> None:
+        self.joined.after_step()
+        if self.sharded.splits:
+            self.sharded.after_step(reduced)
         for callback in self.after_step:
             callback(reduced)
 

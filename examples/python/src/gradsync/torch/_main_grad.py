@@ -35,7 +35,7 @@ class _Attribute:
             return self
         if owner := _owner_of(parameter):
             engine, index = owner
-            return engine.handle.main_grad(index, engine.in_forward)
+            return engine.main_grad(index)
         try:
             return vars(parameter)["main_grad"]
         except KeyError:

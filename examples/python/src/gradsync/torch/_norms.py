@@ -40,6 +40,12 @@ def note_spreads(module: nn.Module, spreads: dict[str, Spread]) -> RemovableHand
     return handle
 
 
+def spread_parameters() -> set[int]:
+    """The ids of all parameters of which other ranks hold other parts."""
+    noted = [(module, spreads) for ref, spreads in _notes.values() if (module := ref()) is not None]
+    return {id(p) for m, spreads in noted for name, p in m.named_parameters() if name in spreads}
+
+
 @functools.cache
 def _install() -> None:
     # `clip_grad_norm_` looks this name up in each call, however it was itself imported.

@@ -9,6 +9,7 @@ import torch
 
 from gradsync.errors import UsageError
 from gradsync.torch._local_updates import LocalUpdates
+from gradsync.torch._sharded.partial import Part
 
 if TYPE_CHECKING:
     from gradsync.torch._engine import Engine
@@ -18,6 +19,10 @@ _NO_GRADIENTS, _NEW_GRADIENTS, _UNKNOWN_GRADIENTS = range(3)  # AutogradReducer:
 
 def parameters_in(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _is_sharded(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(optimizer, "_is_sharded", False)
 
 
 class Optimizers:
@@ -30,6 +35,8 @@ class Optimizers:
         self._passes_at_forward: int | None = None
         self._local_updates: LocalUpdates | None = None
         self.any_seen = False
+        self.left_local = False
+        """Whether the optimizer that is stepping has gradients that came from no step."""
         if engine.store is not None:
             group = engine.options.process_group
             self._local_updates = LocalUpdates(engine.store, group.rank(), group.size())
@@ -40,17 +47,39 @@ class Optimizers:
         gradients = _NO_GRADIENTS if has_closure else _NEW_GRADIENTS
         if not (has_closure or leaves_local):
             self._refuse_adaptation(optimizer)
-        if not has_closure and self._steps_seen.get(optimizer, 0) == engine.steps:
+        parts = self._parts_in(optimizer)
+        if parts and not has_closure and not _is_sharded(optimizer):
+            parts[0].refuse(type(optimizer).__name__)
+        if not (has_closure or parts or self.has_step_for(optimizer)):
             has_any = engine.options.main_grad or any(
                 p.grad is not None for p in parameters_in(optimizer)
             )
             gradients = _UNKNOWN_GRADIENTS if has_any else _NO_GRADIENTS
             held = set(map(id, parameters_in(optimizer)))
             coverage = zlib.crc32(bytes(id(p) in held for p in engine.parameters))
-        if engine.handle.before_optimizer_step(gradients, leaves_local, coverage):
+        self.left_local = engine.handle.before_optimizer_step(gradients, leaves_local, coverage)
+        if self.left_local and not _is_sharded(optimizer):
             self._note_local_update(set(map(id, parameters_in(optimizer))))
         self._steps_seen[optimizer] = engine.steps
         self.any_seen = True
+
+    def has_step_for(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether there has been one since the optimizer last ran."""
+        return self._steps_seen.get(optimizer, 0) != self._engine.steps
+
+    def note_no_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        """Of a new optimizer: what it finds before the next step has come from none."""
+        self._steps_seen[optimizer] = self._engine.steps
+
+    def _parts_in(self, optimizer: torch.optim.Optimizer) -> list[Part]:
+        engine = self._engine
+        if not engine.sharded.splits:
+            return []
+        held = set(map(id, parameters_in(optimizer)))
+        found = (
+            engine.sharded.part_of(i) for i, p in enumerate(engine.parameters) if id(p) in held
+        )
+        return [part for part in found if part is not None]
 
     def _refuse_adaptation(self, optimizer: torch.optim.Optimizer) -> None:
         """A new optimizer in an evaluation may be on one rank alone, so it must not communicate."""
@@ -91,7 +120,7 @@ class Optimizers:
 
     def states(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Their state for the wrapper's parameters, under names that are alike on all ranks."""
-        for optimizer in self._steps_seen:
+        for optimizer in (one for one in self._steps_seen if not _is_sharded(one)):
             for index, (name, parameter) in enumerate(self._engine.claims.own.items()):
                 stepped = self._engine.masters.get(index, parameter)
                 for key, value in optimizer.state.get(stepped, {}).items():

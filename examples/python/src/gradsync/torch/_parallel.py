@@ -254,8 +254,11 @@ class DistributedDataParallel(DdpSurface):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops the main grads."""
-        if self._engine is not None and self._engine.options.main_grad and not self._engine.closed:
-            self._engine.handle.clear()
+        if (engine := self._engine) is not None and not engine.closed:
+            engine.sharded.settle()
+            if engine.options.main_grad:
+                engine.handle.clear()
+                engine.sharded.drop()
         super().zero_grad(set_to_none)
 
     @property

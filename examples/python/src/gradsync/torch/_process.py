@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +40,20 @@ def register_copy(wrapper: Any) -> None:
     """A wrapper that has no engine yet. It is asked to connect if an optimizer trains it."""
     _install_hooks()
     _copies[:] = [*(ref for ref in _copies if ref() is not None), weakref.ref(wrapper)]
+
+
+def connect_copies_with(parameters: Iterable[torch.Tensor]) -> None:
+    """Collective, if one of those has any of the parameters."""
+    ids = set(map(id, parameters))
+    for wrapper in (ref() for ref in _copies):
+        if wrapper is not None and wrapper._engine is None:
+            if not ids.isdisjoint(map(id, wrapper.module.parameters())):
+                wrapper._connect()
+
+
+def forget_step_of(optimizer: torch.optim.Optimizer) -> None:
+    """For a step that raises, and so runs no hook afterwards."""
+    _stepping.discard(optimizer)
 
 
 @functools.cache

@@ -57,6 +57,10 @@ class Options:
         return 1 if self.process_group is None else int(self.process_group.size())
 
     @property
+    def rank(self) -> int:
+        return 0 if self.process_group is None else int(self.process_group.rank())
+
+    @property
     def caps(self) -> list[int]:
         """Bytes, from the first bucket's on."""
         if self.bucket_cap_mb_list:
@@ -131,12 +135,15 @@ class Setup:
     caps_are_listed: bool
     wire: str
     mode: str
+    shard_bounds: list[list[int]]
     weighted: bool
     deadline: float
     hook: Any  # a HookRunner, or None
     overlap: bool
     is_local_pass: Callable[[bool], bool]
     begin_step: Callable[[], None]
+    before_pass: Callable[[], None]
+    after_local_pass: Callable[[], None]
     check_pass: Callable[[], None]
     list_buffers: Callable[[int, bool], list[tuple[str, torch.Tensor, int]]]
     while_waiting: Callable[[], None]

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstddef>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -14,6 +15,8 @@
 #include <vector>
 
 #include "gradsync/adapters/torch/detail/pass_control.hpp"
+#include "gradsync/adapters/torch/detail/shard_exchange.hpp"
+#include "gradsync/bucketing/sharded.hpp"
 
 namespace gradsync::detail::autograd {
 
@@ -44,7 +47,7 @@ class AutogradReducer final : public Listener {
   AutogradReducer(Key /*only for create*/, std::span<const NamedParameter> members,
                   backend::Any backend, Settings settings)
       : settings_(std::move(settings)),
-        pass_{.mode = settings_.mode},
+        pass_{.mode = settings_.mode, .sharded = !settings_.shard_bounds.empty()},
         table_(members, pass_),
         reducer_(make_reducer(std::move(backend))) {
     pass_.reducer = &reducer_;
@@ -236,6 +239,29 @@ class AutogradReducer final : public Listener {
     state_.rebase(buffers);
   }
 
+  /// Whether a pass has added to the gradients since the last step.
+  [[nodiscard]] bool has_unreduced_pass() {
+    const std::scoped_lock lock(mutex_);
+    return progress_.accumulated() || progress_.had_local_pass();
+  }
+
+  /// See `Settings::shard_bounds`. The tensors may be views of the reducer's memory, which must be
+  /// dropped before the next pass.
+  std::vector<at::Tensor> take_shards() {
+    const std::scoped_lock lock(mutex_);
+    std::vector<at::Tensor> shards = table_.take_dense();
+    reducer_.clear(pass_.stream());
+    pass_.shards_taken = true;
+    return shards;
+  }
+
+  /// Runs `work(ShardExchange&)`: between passes, or from `FrontEnd::begin_step` or `after_step`.
+  template <class Work>
+  auto exchange_shards(Work work) {
+    const std::scoped_lock lock(mutex_);
+    return work(shards_);
+  }
+
   /// Tells the peers that this rank is gone, so that they do not wait for the deadline.
   void leave(const std::string& reason) {
     const std::scoped_lock lock(mutex_);
@@ -265,6 +291,10 @@ class AutogradReducer final : public Listener {
                            ", but the backend works on ",
                            gradsync::name_of(backend.device().memory()), " memory."));
     }
+    if (pass_.sharded) {
+      settings_.bucketing = bucketing::Sharded<bucketing::Any>{
+          std::move(settings_.bucketing), std::bind_front(&AutogradReducer::shards_of, this)};
+    }
     Options options = settings_.options;
     options.launch = Launch::manual;  // so that nothing leaves in the middle of our bookkeeping
     options.broadcast_parameters = false;
@@ -273,6 +303,17 @@ class AutogradReducer final : public Listener {
                                    : precision::Any(precision::Native{std::move(settings_.wire)});
     return {table_.take_description(settings_.options.check_replicas_every > 0), std::move(backend),
             std::move(options), std::move(settings_.bucketing), std::move(precision)};
+  }
+
+  std::vector<Shard> shards_of(ParamId id, const Parameter& parameter, int ranks) const {
+    const std::vector<std::size_t>& bounds = settings_.shard_bounds.at(table_.positions()[id]);
+    const std::size_t parts = parameter.count() > bounds.back() ? 2 : 1;  // of a complex number
+    std::vector<Shard> shards;
+    for (std::size_t r = 0; std::cmp_less(r, ranks); ++r) {
+      shards.push_back(
+          {static_cast<int>(r), parts * bounds.at(r), parts * (bounds.at(r + 1) - bounds[r])});
+    }
+    return shards;
   }
 
   std::unique_lock<std::recursive_mutex> enter(const char* what) {
@@ -344,6 +385,7 @@ class AutogradReducer final : public Listener {
   AnyReducer reducer_;
   AdapterAccess access_{reducer_};
   ModuleState state_{access_.channel(), pass_.device};
+  ShardExchange shards_{access_.channel(), pass_.device};
   SparseTables tables_{access_.channel(), table_.tables(), settings_.options};
   Overlap overlap_{reducer_, pass_.device, settings_, serial()};
   CapturedPasses capture_{access_, pass_.device};

@@ -33,6 +33,8 @@ class BackwardPass {
     pass_.creates_graph = runs_backward && c10::GradMode::is_enabled();
     pass_.deferred.clear();
     pass_.raced.reset();
+    if (settings_.front_end.before_pass) settings_.front_end.before_pass();
+    if (std::exchange(pass_.shards_taken, false)) reducer.clear(pass_.stream());
     incomplete_ = table_.take_incomplete();
     table_.begin_pass();
     reducer.set_accumulating(true);  // what is there already says nothing of this pass's order

@@ -24,6 +24,10 @@ struct FrontEnd {
   std::function<bool(bool had_forward)> is_local_pass{};
   /// Called as a step begins.
   std::function<void()> begin_step{};
+  /// Called before the gradients are looked at for a pass of any kind, or for a step without one.
+  std::function<void()> before_pass{};
+  /// Called when a pass that is no step has ended.
+  std::function<void()> after_local_pass{};
   /// Called when a step's backward pass has ended. If it throws, the step is abandoned.
   std::function<void()> check_pass{};
   /// Runs when a step's result is in the gradients, or when the step has none.

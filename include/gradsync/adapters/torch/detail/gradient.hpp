@@ -33,6 +33,9 @@ class Gradient {
   /// Whether a kernel may be adding to the reducer's memory.
   [[nodiscard]] virtual bool lent() const noexcept { return false; }
 
+  /// Whether a forward may have kept that memory for a kernel.
+  [[nodiscard]] virtual bool lent_for_good() const noexcept { return false; }
+
   /// After a pass: hands over what no accumulation announced. After one that `threw`, it keeps what
   /// autograd has added, as PyTorch does.
   virtual void end_pass(bool threw) = 0;

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <string>
@@ -172,7 +173,7 @@ class GradientMemory {
   bool take_result() {
     held_ = pass_->reducer->has_gradient(id_);
     if (held_) {
-      attach(pass_->reducer->gradient(id_));
+      attach(result());
     } else {
       view_.reset();  // the memory may move before it is next used
     }
@@ -180,6 +181,16 @@ class GradientMemory {
   }
 
  private:
+  /// All of the gradient's memory, even if only this rank's shard of it is valid.
+  [[nodiscard]] View result() const {
+    View memory = pass_->reducer->gradient(id_);
+    if (!pass_->sharded) return memory;
+    const std::size_t offset = pass_->reducer->shard(id_).offset * size_of(memory.dtype);
+    memory.data = static_cast<std::byte*>(memory.data) - offset;
+    memory.count = pass_->reducer->parameters()[id_].count();
+    return memory;
+  }
+
   /// Like `clear`, and orders the reducer's next use of the memory after our own.
   void release() {
     held_ = false;

@@ -16,6 +16,7 @@ class MainGrad final : public Gradient {
 
   [[nodiscard]] GradientMemory& memory() noexcept override { return memory_; }
   [[nodiscard]] bool lent() const noexcept override { return lent_; }
+  [[nodiscard]] bool lent_for_good() const noexcept override { return for_good_; }
 
   [[nodiscard]] at::Tensor shown() const override {
     if (unsent_ == Unsent::in_side) return side_;

@@ -138,6 +138,30 @@ class ParameterTable {
     incomplete_.clear();
   }
 
+  /// Takes the dense gradients away from the user, and returns them by entry. Throws `UsageError`
+  /// if the user can still reach one. The caller makes the reducer drop its own.
+  std::vector<at::Tensor> take_dense() {
+    std::vector<at::Tensor> taken(entries_.size());
+    sweep([&](Entry& entry, std::size_t index) {
+      const auto& [parameter, dense] = entry;
+      at::Tensor gradient = dense ? dense->shown() : at::Tensor();
+      if (!gradient.defined()) return;
+      dense->discard();
+      const bool is_view = dense->memory().is_view(gradient);
+      if (is_view) gradient.reset();
+      const at::Tensor& only = is_view ? dense->memory().view() : gradient;
+      if (only.numel() > 0 && !dense->lent_for_good() &&
+          (only.requires_grad() || is_held_elsewhere(only, is_view ? 2 : 1))) {
+        parameter.refuse(
+            "has a gradient that the loop still holds, or that has a graph, but under "
+            "shard_gradients=True only a part of it is valid. Let go of it before backward, or "
+            "pass shard_gradients=False.");
+      }
+      taken[index] = only;
+    });
+    return taken;
+  }
+
   /// Notes that the gradients hold a part of a pass that threw.
   void mark_incomplete() {
     incomplete_.clear();

@@ -22,10 +22,13 @@ struct Pass {
   AdapterAccess* access = nullptr;
   at::Device device = at::kCPU;
   GradientMode mode = GradientMode::view;
+  bool sharded = false;  ///< A step gives this rank only its shards.
   bool reduces = false;  ///< Otherwise the pass only accumulates.
   bool ordered = false;  ///< Another collective can make a bucket leave before it is ready.
   bool creates_graph = false;
   bool any_aside = false;  ///< A `KeptGradient` has to be moved back after the step.
+  bool shards_taken =
+      false;  ///< The user may be reading the memory of gradients that were dropped.
   DeferredSources deferred{};
   /// A parameter whose `.grad` was written to when its bucket may have been in flight.
   std::optional<ParamId> raced{};

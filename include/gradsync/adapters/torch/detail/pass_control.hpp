@@ -165,6 +165,7 @@ class PassControl {
     if (threw || backward_.incomplete() || error) table_.mark_incomplete();
     if (backward_.kind() == PassKind::local) parts_.unsynced.after_local_pass();
     parts_.capture.within([&] { parts_.capture.end(); });
+    if (settings_.front_end.after_local_pass) settings_.front_end.after_local_pass();
     if (error) std::rethrow_exception(error);
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <memory>
 #include <span>
@@ -19,6 +20,10 @@ struct Settings {
   GradientMode mode = GradientMode::view;
   bucketing::Any bucketing = bucketing::ByArrival{};
   wire::Any wire{};
+  /// If set, a step gives each rank only its shard of each gradient. For each of the caller's
+  /// parameters it has the bounds of a `ShardedTensor`. `FrontEnd::after_step` must call
+  /// `take_shards`, since the rest of a gradient is not valid.
+  std::vector<std::vector<std::size_t>> shard_bounds{};
   /// The wire is a communication hook, on a channel that others use too. So its collectives need an
   /// order among theirs, and its buckets wait for each parameter that is in the pass's graph.
   bool shares_its_channel = false;

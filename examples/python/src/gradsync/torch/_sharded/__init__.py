@@ -1,0 +1,1 @@
+"""The sharded optimizer. `optimizer.py` has the public class."""

@@ -1,0 +1,150 @@
+"""One update: each rank steps its shards, and the ranks gather the parameters."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from gradsync.torch._engine import Engine
+from gradsync.torch._sharded.inner import Group, Inner, States
+from gradsync.torch._sharded.partial import Part
+from gradsync.torch._sharded.shard import Shard
+
+STAGE = 1 << 22  # elements that a rank updates before their gather starts
+
+Gradients = Mapping[Shard, torch.Tensor | Part]
+
+
+def update(
+    engine: Engine,
+    inner: Inner,
+    groups: Sequence[tuple[Group, Sequence[Shard]]],
+    states: States,
+    gradients: Gradients,
+    found_inf: torch.Tensor | None,
+) -> None:
+    """Collective. On a GPU it returns once PyTorch's stream waits for the last gather."""
+    stages = _stages(list(gradients)) if inner.is_pytorchs else [list(gradients)]
+    scaling = {} if found_inf is None else {"found_inf": found_inf}
+    try:
+        with _Gathers(engine, len(stages)) as gather:
+            for stage in stages:
+                mine = {shard: gradients[shard] for shard in stage if shard.is_held}
+                _update_shards(inner, groups, states, mine, scaling)
+                gather(stage)
+    except BaseException as error:
+        if engine.options.size > 1:  # the replicas differ now, and the peers may be waiting
+            engine.close(f"its sharded optimizer raised {error!r}")
+        raise
+    torch.autograd.graph.increment_version([shard.parameter for shard in gradients])
+    for shard in gradients:
+        shard.note_update()
+
+
+def _stages(shards: list[Shard]) -> list[list[Shard]]:
+    """Each gives every rank about the same work, even if they own whole tensors."""
+    stages: dict[int, list[Shard]] = {}
+    loads: dict[int, int] = {}
+    for shard in shards:
+        counts = [] if shard.split is None else shard.split.counts
+        busy = [loads.get(rank, 0) for rank, count in enumerate(counts) if count]
+        stages.setdefault(max(busy, default=0) // STAGE, []).append(shard)
+        loads |= {rank: loads.get(rank, 0) + count for rank, count in enumerate(counts)}
+    return [stages[number] for number in sorted(stages)]
+
+
+def _update_shards(
+    inner: Inner,
+    groups: Sequence[tuple[Group, Sequence[Shard]]],
+    states: States,
+    gradients: Gradients,
+    scaling: dict[str, torch.Tensor],
+) -> None:
+    if inner.is_pytorchs:
+        groups = [(group, [s for s in shards if s in gradients]) for group, shards in groups]
+    for shard in gradients:
+        shard.follow_parameter()
+    factor = _foldable_factor(inner, groups, gradients)
+    if factor is not None:
+        scaling = {**scaling, "grad_scale": factor.reciprocal()}
+    try:
+        for shard, gradient in gradients.items():
+            if isinstance(gradient, Part) and factor is None:
+                gradient.values()
+            shard.tensor.grad = _like(shard.tensor, shard.own_gradient(gradient))
+        inner.step(groups, states, scaling)
+    finally:
+        for shard, gradient in gradients.items():
+            shard.tensor.grad = None
+            if isinstance(gradient, Part):
+                gradient.factor = None  # the fused kernel stores the scaled gradient
+    if masters := [shard for shard in gradients if shard.has_master]:
+        torch._foreach_copy_([shard.own for shard in masters], [shard.tensor for shard in masters])
+
+
+def _foldable_factor(
+    inner: Inner, groups: Sequence[tuple[Group, Sequence[Shard]]], gradients: Gradients
+) -> torch.Tensor | None:
+    """The factor of all these gradients, if fused Adam can apply it as it reads them."""
+    if inner.optimizer_class not in (torch.optim.Adam, torch.optim.AdamW):
+        return None
+    factor = getattr(next(iter(gradients.values()), None), "factor", None)
+    if factor is None or factor.dtype != torch.float32:
+        return None
+    folds = all(group.get("fused") for group, _ in groups) and all(
+        isinstance(part, Part)
+        and part.factor is factor
+        and not part.is_whole
+        and part.stored is not None
+        and part.stored.dtype == shard.tensor.dtype == torch.float32
+        and _has_layout_of(shard.tensor, part.stored)
+        for shard, part in gradients.items()
+    )
+    return factor if folds else None
+
+
+def _has_layout_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return tensor.stride() == other.stride()
+
+
+def _like(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """Fused kernels pair elements by their addresses."""
+    if gradient.is_sparse or (gradient.dtype == tensor.dtype and _has_layout_of(tensor, gradient)):
+        return gradient
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    ).copy_(gradient)
+
+
+class _Gathers:
+    """Runs each stage's gather beside the later updates: on a GPU's own stream, or on a thread."""
+
+    def __init__(self, engine: Engine, stages: int) -> None:
+        self._handle = engine.handle
+        self._is_alone = engine.options.size == 1
+        self._has_thread = engine.device.type == "cpu" and stages > 1 and not self._is_alone
+        self._pool = ThreadPoolExecutor(1, "gradsync-gather") if self._has_thread else None
+        self._started: list[Future[None]] = []
+
+    def __enter__(self) -> Callable[[Sequence[Shard]], None]:
+        return self._start
+
+    def _start(self, stage: Sequence[Shard]) -> None:
+        tensors = [(s.parameter, s.split.bounds) for s in stage if s.split is not None]
+        start = functools.partial(self._handle.start_gather, tensors)
+        if self._pool is not None:
+            self._started.append(self._pool.submit(start))
+        elif not self._is_alone:
+            start()
+
+    def __exit__(self, kind: Any, _error: Any, _traceback: Any) -> None:
+        try:
+            if kind is None:
+                for future in self._started:
+                    future.result()
+                self._handle.finish_gather()
+        finally:
+            if self._pool is not None:
+                self._pool.shutdown(wait=False, cancel_futures=True)
