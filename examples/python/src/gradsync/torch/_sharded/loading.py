@@ -45,7 +45,8 @@ def _own_states(saved: Any, groups: Groups, blanks: Blanks) -> dict[Shard, dict[
     states = {}
     for theirs, (ours, shards) in zip(saved["param_groups"], groups, strict=True):
         for key, shard in zip(theirs["params"], shards, strict=True):
-            entry = saved["state"].get(key)
+            # torch.distributed.checkpoint loads what is no tensor under the number's text.
+            entry = {**saved["state"].get(key, {}), **saved["state"].get(str(key), {})}
             if not entry or shard.obstacle is not None:
                 continue
             forms = blanks.forms({**ours, **theirs}, shard)
