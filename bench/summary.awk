@@ -16,7 +16,7 @@ NR == FNR {
 }
 
 END {
-  printf "\n%-20s %7s  %-7s %-6s\n", "key", "value", "target", ""
+  printf "\n%-23s %7s  %-7s %-6s\n", "key", "value", "target", ""
   for (row = 1; row <= rows; row++) {
     key = keys[row]
     measured = key in worst
@@ -27,7 +27,7 @@ END {
       verdict = met ? "met" : "MISSED"
     }
     value = measured ? sprintf("%.2f", worst[key]) : "skipped"
-    printf "%-20s %7s  %-7s %-6s%s\n", key, value, goal, verdict, by_set[key]
+    printf "%-23s %7s  %-7s %-6s%s\n", key, value, goal, verdict, by_set[key]
     value = measured ? sprintf("%.4g", worst[key]) : "null"
     object = object sprintf("%s\n  \"%s\": %s", row == 1 ? "{" : ",", key, value)
   }

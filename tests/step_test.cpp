@@ -33,6 +33,27 @@ TEST_CASE("buckets wait for finish with no forecast, and then leave during backw
   });
 }
 
+TEST_CASE("finish runs the buckets on the caller's thread, and start_finish on another") {
+  struct NotesThread : wire::Plain {
+    std::thread::id* ran_on;
+    void reduce(Exchange& exchange) const {
+      *ran_on = std::this_thread::get_id();
+      Plain::reduce(exchange);
+    }
+  };
+  run_threads(2, [](Threads end) {
+    std::thread::id ran_on;
+    Reducer reducer(letters(1), std::move(end), {.launch = Launch::manual}, one_each,
+                    precision::Native{NotesThread{{}, &ran_on}});
+    plain_step(reducer);
+    CHECK(ran_on == std::this_thread::get_id());
+    give(reducer, 0, 1);
+    reducer.start_finish();
+    reducer.wait();
+    CHECK(ran_on != std::this_thread::get_id());
+  });
+}
+
 TEST_CASE("a contribution that misses its bucket is repaired and reported on every rank") {
   run_threads(2, [](Threads end) {
     Reducer reducer(letters(2), std::move(end), {}, one_each);

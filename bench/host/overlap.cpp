@@ -1,5 +1,7 @@
-// How much of the transfer over a slow link hides behind a backward pass that sleeps.
+// Steps over a slow link: how much of the transfer hides behind a backward pass that sleeps, and
+// how much of it a policy saves.
 
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -53,18 +55,39 @@ double exposed_in_step(ReducerBase& reducer, const Tensors& gradients,
   return slowest(seconds_of([&] { reducer.finish(); }));
 }
 
+/// The fastest of three steps that send everything in `finish`.
+double transfer_seconds(const Tensors& gradients, bucketing::Any bucketing = {},
+                        precision::Any precision = {}) {
+  AnyReducer reducer(read_set("resnet50"), shared_memory(), {.launch = Launch::manual},
+                     std::move(bucketing), std::move(precision));
+  std::vector<ParamId> all(gradients.size());
+  std::iota(all.rbegin(), all.rend(), 0);
+  const auto transfer = [&] { return exposed_in_step(reducer, gradients, all, Seconds(0)); };
+  const double fastest = std::min({transfer(), transfer(), transfer()});
+  for (const ParamId id : all) require_value(reducer.gradient(id), mean_value());
+  return fastest;
+}
+
+void overlap_policies(benchmark::State& state) {
+  const Tensors gradients(read_set("resnet50"), DType::f32, own_value());
+  for ([[maybe_unused]] auto iteration : state) {
+    const double fp32 = transfer_seconds(gradients);
+    const auto compare = [&](const std::string& key, double seconds) {
+      record(key, "resnet50", seconds / fp32);
+    };
+    compare("link_sharded", transfer_seconds(gradients, bucketing::Sharded<>()));
+    compare("link_wire_bf16", transfer_seconds(gradients, {}, precision::Native<wire::Bf16>()));
+    compare("link_wire_int8", transfer_seconds(gradients, {}, precision::Native<wire::Int8>()));
+  }
+}
+
 void overlap(benchmark::State& state, Schedule schedule, const std::string& key) {
   std::vector<Parameter> parameters = read_set("resnet50");
   const std::size_t live = parameters.size();
   const Tensors gradients(parameters, DType::f32, own_value());
   std::mt19937 random(static_cast<unsigned>(world_rank()) + 1);
 
-  AnyReducer blocking(parameters, shared_memory(), {.launch = Launch::manual});
-  const auto transfer = [&, all = backward_pass(Schedule::steady, parameters, live, random)] {
-    return exposed_in_step(blocking, gradients, all, Seconds(0));
-  };
-  const double transfer_time = std::min({transfer(), transfer(), transfer()});
-  require_value(blocking.gradient(0), mean_value());
+  const double transfer_time = transfer_seconds(gradients);
 
   if (schedule == Schedule::irregular) {
     parameters.push_back({"dead.weight", {1000, 2048}});
@@ -90,6 +113,7 @@ void overlap(benchmark::State& state, Schedule schedule, const std::string& key)
   record(key, "resnet50", 1 - (exposed / transfer_time));
 }
 
+BENCHMARK(overlap_policies)->Iterations(1);
 BENCHMARK_CAPTURE(overlap, steady, Schedule::steady, "overlap_steady")->Iterations(5);
 BENCHMARK_CAPTURE(overlap, irregular, Schedule::irregular, "overlap_irregular")->Iterations(5);
 BENCHMARK_CAPTURE(overlap, layerdrop, Schedule::layerdrop, "overlap_layerdrop")->Iterations(10);

@@ -4,7 +4,8 @@ gradsync_test(host_tests NO_REGISTER SOURCES
   device/host/loops_test.cpp detail/plan/forecast_test.cpp faults_test.cpp misuse_test.cpp
   precision/precision_test.cpp property_test.cpp scale_test.cpp step_test.cpp support/heap.cpp
   unused/policies_test.cpp core/concepts_test.cpp core/device_test.cpp adapter_access_test.cpp
-  precision/wire_state_test.cpp detail/util/text_test.cpp block_test.cpp collectives_test.cpp)
+  precision/wire_state_test.cpp detail/util/text_test.cpp block_test.cpp collectives_test.cpp
+  detail/reducer/head_starts_test.cpp)
 set_source_files_properties(support/heap.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # At the preset's -Og, g++ would not vectorise the loops under test.
 target_compile_options(host_tests PRIVATE $<$<CONFIG:Release>:-O1>)

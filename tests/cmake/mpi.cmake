@@ -14,8 +14,9 @@ if(GRADSYNC_SANITIZE MATCHES thread)
 endif()
 
 set(processes ${CMAKE_CURRENT_SOURCE_DIR}/backend/processes)
-set(sources main collectives_test cost_test faults_test hosts_test mpi_test reducer_test
-            shared_memory_test fork_test peer_processes_test count_sends conformance_test)
+set(sources main collectives_test cost_test faults_test hosts_test host_stage_test mpi_test
+            reducer_test shared_memory_test fork_test peer_processes_test count_sends
+            conformance_test)
 list(TRANSFORM sources REPLACE ".+" "backend/processes/\\0.cpp")
 gradsync_test(process_tests OWN_MAIN NO_REGISTER LIBRARIES gradsync::mpi gradsync::compiled
               SOURCES ${sources} support/heap.cpp)
@@ -31,6 +32,7 @@ endfunction()
 
 process_job(mpi_collectives LAUNCH launch.sh 8 8 FILTER "-ts=eight ranks")
 process_job(mpi_property LAUNCH launch.sh 8 8 FILTER -ts=property)
+process_job(mpi_host_stage LAUNCH launch.sh 5 5 FILTER "-ts=host stage")
 process_job(mpi_memory LAUNCH launch.sh 3 3 FILTER -ts=memory)
 process_job(mpi_conformance LAUNCH launch.sh 3 3 FILTER -ts=conformance)
 process_job(mpi_not_started LAUNCH launch.sh 1 1 FILTER "-ts=before MPI"

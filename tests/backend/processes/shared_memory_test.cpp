@@ -42,8 +42,8 @@ struct Logged {
     return bytes_given_to_mpi() > before;
   }
 
-  void check_fallback(const std::string& cause) {
-    CHECK(steps_through_mpi());
+  void check_fallback(const std::string& cause, bool to_mpi = true) {
+    CHECK(steps_through_mpi() == to_mpi);
     REQUIRE(warnings.size() == (reducer.rank() == 0 ? 1 : 0));
     if (reducer.rank() == 0) CHECK(mentions(warnings[0], cause));
   }
@@ -59,7 +59,7 @@ TEST_SUITE("eight ranks") {
     CHECK(shared.warnings.empty());
   }
 
-  TEST_CASE("a block in the caller's layout is shared, and the caller's own memory is not") {
+  TEST_CASE("neither a block in the caller's layout nor its own memory needs the inner backend") {
     for (const bool in_block : {true, false}) {
       std::vector<float> own(2000);
       std::vector<Parameter> model = layers(2, 999);
@@ -71,7 +71,7 @@ TEST_SUITE("eight ranks") {
       const std::size_t before = bytes_given_to_mpi();
       reducer.set_metric(0, reducer.rank());
       check_whole_step(reducer);
-      CHECK((bytes_given_to_mpi() == before) == in_block);
+      CHECK(bytes_given_to_mpi() == before);
       CHECK(reducer.report().metrics[0] == 7);
       CHECK(Collectives(reducer).sum(reducer.rank()) == 28);
     }
@@ -108,14 +108,14 @@ TEST_SUITE("eight ranks") {
 }
 
 TEST_SUITE("fallback") {
-  TEST_CASE("a rank that cannot have shared memory moves all to MPI, with one warning") {
-    // The first limit refuses even the barrier's memory, and the second only the gradients'.
+  TEST_CASE("a rank that lacks shared memory moves all to staging or to MPI, with one warning") {
+    // The first limit refuses even the staging areas, and the second only the gradients' memory.
     for (const rlim_t limit : {rlim_t{1000}, rlim_t{1'000'000}}) {
       std::optional<LoweredLimit> lowered;
       if (rank_in() == 0) lowered.emplace(RLIMIT_FSIZE, limit);
       Logged shared(200'000);
       lowered.reset();
-      shared.check_fallback("rank 0 could not create shared memory");
+      shared.check_fallback("rank 0 could not create shared memory", limit == 1000);
     }
   }
 
@@ -216,12 +216,11 @@ TEST_SUITE("over threads") {
         SharedThreads end(std::move(inner));
         Watch patient;
         end.open(patient);
-        std::array<float, 1> value{};
         std::array<std::uint64_t, 1> word{};
         Watch hasty({.deadline = Seconds(1), .log = [](std::string_view) {}});
         try {
           if (end.rank() != 1)
-            shared ? end.combine_bits(word, hasty) : end.broadcast(value, 0, hasty);
+            shared ? end.combine_bits(word, hasty) : (void)end.allocate(4, hasty);
         } catch (const TimeoutError&) {
           missing[static_cast<std::size_t>(end.rank())] = end.roll_call();
         }
