@@ -45,7 +45,10 @@ class Barrier {
  public:
   Barrier() = default;
   Barrier(BarrierState& shared, std::span<BarrierRankState> local_ranks, int local_rank) noexcept
-      : shared_(&shared), ranks_(local_ranks), local_rank_(static_cast<std::size_t>(local_rank)) {}
+      : shared_(&shared),
+        ranks_(local_ranks),
+        local_rank_(static_cast<std::size_t>(local_rank)),
+        has_core_(local_ranks.size() <= std::thread::hardware_concurrency()) {}
 
   /// A rank that spins without a core of its own keeps the one that it waits for from running.
   void set_core_for_each_rank(bool has) noexcept { has_core_ = has; }
@@ -160,7 +163,7 @@ class Barrier {
   std::span<BarrierRankState> ranks_;
   std::size_t local_rank_ = 0;
   std::uint32_t reached_ = 0;  ///< So only one copy of a rank's `Barrier` may wait.
-  bool has_core_ = true;
+  bool has_core_ = false;
 };
 
 }  // namespace gradsync::detail
