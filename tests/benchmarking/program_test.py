@@ -77,6 +77,11 @@ class Figures(Program):
             low, high = (0, 2**-24) if widened else (2**-bits / 8, 2**-bits)
             self.assertTrue(low <= row["error"] < high or bits == 53 and row["error"] == 0, row)
 
+    def test_a_shard_of_one_element_whose_terms_cancel_is_not_wrong(self):
+        self.model.write_text("w 690\nscale []\n")
+        (row,) = self.rows("--model MODEL --bucketing sharded --wire bf16 --steps 1")
+        self.assertTrue(2**-11 < row["error"] < 2**-8, row)
+
     def test_a_sweep_of_a_model_names_its_fastest_bucket_size(self):
         rows = self.rows("--model MODEL --sweep")
         self.assertEqual([row["bucket_bytes"] >> 10 for row in rows], [256, 512, 25 << 10])

@@ -114,9 +114,25 @@ class Trial {
                       first + reducer_->shard(id).offset, 1, distance);
       if (reducer_->gradient(id).count != reducer_->shard(id).count) distance.difference = INFINITY;
     }
+    if (result_.sharded) distance = over_all_shards(distance);
     double error = distance.relative();
     group_.take_largest({&error, 1});
     return error;
+  }
+
+  /// A shard alone may be one element whose terms cancel, so that any rounding looks wrong.
+  Distance over_all_shards(Distance mine) {
+    std::vector<double> by_rank(2 * static_cast<std::size_t>(group_.size()));
+    const std::size_t own = 2 * static_cast<std::size_t>(group_.rank());
+    by_rank[own] = std::isnan(mine.difference) ? INFINITY : mine.difference;
+    by_rank[own + 1] = mine.reference;
+    group_.take_largest(by_rank);
+    Distance all;
+    for (std::size_t i = 0; i < by_rank.size(); i += 2) {
+      all.difference += by_rank[i];
+      all.reference += by_rank[i + 1];
+    }
+    return all;
   }
 
   Group& group_;
