@@ -194,6 +194,7 @@ class Input(Program):
             "\ufeff" + CLEAN.replace("\n", "\r").rstrip(),
             "\n \t\n  # note\n" + CLEAN.replace(" ", " \t").replace("\n", "\t# 7\n\n  "),
             CLEAN.replace(" ", "\u00a0"),
+            "a [300,250]\nb (129, 3,11)\nc (129, )\nd [ ]\n",
             '"a \\"#1" torch.Size([300, 250])\n"0" 129x3 x 11\né (129,)\nscale ()\n',
         ):
             with self.subTest(text):
@@ -205,6 +206,9 @@ class Input(Program):
             ("w 3.5", "'3.5' is not an extent"),
             ("w 50,257 768", "'50,257' is not an extent"),
             ("w 1 024", "'024' is not an extent"),
+            ("w [50,257, 768]", "'50,257, 768' may have a thousands separator"),
+            ("w (768, 50,257)", "'768, 50,257' may have a thousands separator"),
+            ("w [3, , 4]", "the shape of 'w' has a comma with no extent before it"),
             ("w [3, 4", "'[3,' is not an extent"),
             ("w,3 4", "'w,3' has a comma"),
             ("w # 3", "'w' has no shape"),

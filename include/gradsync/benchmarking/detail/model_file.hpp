@@ -61,6 +61,24 @@ inline std::string read_name(std::istream& line) {
   return name;
 }
 
+/// Within brackets, refuses commas that may not be between two extents.
+inline void check_commas(const std::string& extents, const std::string& name) {
+  std::istringstream parts(extents);
+  for (std::string part; std::getline(parts, part, ',');) {
+    if (part.find_first_not_of(" \t") == std::string::npos && !parts.eof()) {
+      throw UsageError(
+          cat("the shape of ", excerpt(name), " has a comma with no extent before it."));
+    }
+  }
+  if (extents.find(", ") == std::string::npos) return;
+  for (std::size_t at = 0; (at = extents.find(',', at)) != std::string::npos;) {
+    const std::string after = extents.substr(++at, 4);
+    if (after.size() < 3 || !is_digits(after.substr(0, 3)) || is_digits(after.substr(3))) continue;
+    throw UsageError(cat(excerpt(extents), " may have a thousands separator. Remove it, or put a ",
+                         "space after every comma."));
+  }
+}
+
 /// `64 3`, `64x3`, `[64, 3]`, `(64, 3)` or `torch.Size([64, 3])`. Commas need the brackets, since
 /// `50,257` may be one number.
 inline Shape parse_shape(std::string text, const std::string& name) {
@@ -71,6 +89,7 @@ inline Shape parse_shape(std::string text, const std::string& name) {
   const auto unwrap = [&](std::string_view open, std::string_view close) {
     if (!text.starts_with(open) || !text.ends_with(close)) return false;
     text = text.substr(open.size(), text.size() - open.size() - close.size());
+    check_commas(text, name);
     std::replace(text.begin(), text.end(), ',', ' ');
     return true;
   };
