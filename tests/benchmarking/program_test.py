@@ -236,6 +236,10 @@ class Input(Program):
             self.assert_refused(self.start("--model MODEL"), words)
         self.assertEqual(self.json.read_text(), "earlier")
 
+    def test_a_run_that_times_nothing_leaves_no_empty_json(self):
+        self.assert_refused(self.start("--sizes 1K --benchmark_filter=none"), "no row was timed")
+        self.assertFalse(self.json.exists())
+
     def test_a_bad_flag_is_refused_by_name(self):
         for flags, words in (
             ("--wire int4", "--wire has no 'int4'. It has plain, bf16, fp16, int8."),
@@ -245,6 +249,8 @@ class Input(Program):
             ("--sizes", "--sizes needs a value"),
             ("--fast", "unknown argument '--fast'"),
             ("--benchmark_fast", "Google Benchmark has no flag '--benchmark_fast'"),
+            ("--sizes 1K --benchmark_time_unit=h", "a value that Google Benchmark does not take"),
+            ("--sizes 1K --benchmark_format=json", "Use --json FILE"),
             ("--sizes 1K --benchmark_filter=none", "no row was timed"),
             ("--model MODEL --sizes 1K", "and not both"),
             ("--model MODEL --json MODEL", "--json names the model file"),

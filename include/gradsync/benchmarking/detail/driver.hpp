@@ -15,15 +15,26 @@
 
 namespace gradsync::detail::bench {
 
-/// Throws `UsageError` for a flag that it does not know. It keeps the program's name.
+/// Throws `UsageError` for a flag that it does not take. It keeps the program's name.
 inline void start_google_benchmark(std::vector<std::string> words) {
   static std::string program = "gradsync";
   std::vector<char*> arguments{program.data()};
-  for (std::string& word : words) arguments.push_back(word.data());
+  for (std::string& word : words) {
+    if (word.starts_with("--benchmark_format")) {
+      throw UsageError("--benchmark_format does not apply to the table. Use --json FILE.");
+    }
+    arguments.push_back(word.data());
+  }
   int count = static_cast<int>(arguments.size());
   arguments.push_back(nullptr);
-  ::benchmark::Initialize(&count, arguments.data());
-  if (count > 1) throw UsageError(cat("Google Benchmark has no flag ", quote(arguments[1]), "."));
+  // It would print its help for some bad values, and exit with the status 0.
+  ::benchmark::Initialize(&count, arguments.data(), [] {
+    throw UsageError("a --benchmark_ flag has a value that Google Benchmark does not take.");
+  });
+  if (count > 1) {
+    throw UsageError(
+        cat("Google Benchmark has no flag ", quote(arguments[1]), ", or not with that value."));
+  }
 }
 
 class Driver final : public ::benchmark::BenchmarkReporter {

@@ -21,14 +21,16 @@ class Output {
   Output(const Flags& flags, const std::vector<Result>& results)
       : flags_(flags), results_(results), table_(results), shown_(results.size()) {}
 
-  /// Throws `UsageError` if the JSON file cannot be written. It leaves the contents as they are.
+  /// Throws `UsageError` if the JSON file cannot be written. It leaves the path as it is.
   void check_file() const {
     if (flags_.json.empty()) return;
     std::error_code absent;
     if (std::filesystem::equivalent(flags_.json, flags_.model, absent)) {
       throw UsageError("--json names the model file. Choose another.");
     }
+    const bool is_new = !exists(std::filesystem::symlink_status(flags_.json, absent));
     if (!std::ofstream(flags_.json, std::ios::app)) throw UsageError(cannot_write());
+    if (is_new) std::filesystem::remove(flags_.json, absent);
   }
 
   /// Says where the run is, after five seconds of silence.
@@ -50,7 +52,8 @@ class Output {
     print((any_shown_ ? "" : table_.heading(flags_)) + table_.line(results_[index]));
     any_shown_ = true;
     std::error_code absent;
-    if (std::filesystem::is_regular_file(flags_.json, absent)) write_file(false);
+    // A pipe or a terminal gets only the whole table.
+    if (!flags_.json.empty() && !std::filesystem::is_other(flags_.json, absent)) write_file(false);
   }
 
   void finish() {
