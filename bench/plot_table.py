@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 Row = dict[str, Any]
 SETTINGS = ["backend", "dtype", "bucketing", "bucket_bytes", "precision", "wire", "unused", "way"]
 OURS, BASELINE = "#1f6fb4", "#a6a6a6"
+MARKERS = "os^vDPX*<>"  # one for each round of matplotlib's ten colours
 
 
 def size_text(size: float) -> str:
@@ -43,15 +44,20 @@ def draw_curves(axes: Axes, rows: list[Row], across: str, keys: list[str]) -> No
     for row in sorted(rows, key=lambda row: row[across]):
         curves.setdefault(label(row, keys), []).append(row)
     lines = []
-    for series in curves.values():
+    for index, series in enumerate(curves.values()):
         xs = [row[across] for row in series]
-        lines += axes.plot(xs, heights(series, "median"), marker="o")
+        lines += axes.plot(
+            xs, heights(series, "median"), marker=MARKERS[index // 10 % len(MARKERS)]
+        )
         colour = lines[-1].get_color()
         axes.fill_between(
             xs, heights(series, "p10"), heights(series, "p90"), color=colour, alpha=0.15
         )
         dashes = axes.plot(xs, heights(series, "median", True), color=colour, linestyle="--")
-    axes.legend([*lines, *dashes], [*curves, f"dashed: {baselines(rows)}"])
+    names = [*curves, f"dashed: {baselines(rows)}"]
+    axes.legend([*lines, *dashes], names, loc="upper left", bbox_to_anchor=(1, 1))
+    widest = max(len(name) for name in names)
+    axes.figure.set_size_inches(7.5 + 0.09 * widest, min(max(4.5, 1.5 + 0.22 * len(names)), 200))
     axes.set_xscale("log", base=2)
     axes.set_xticks(sorted({row[across] for row in rows}))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: size_text(size)))
@@ -76,7 +82,7 @@ def draw_bars(axes: Axes, rows: list[Row], keys: list[str]) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.set_xlabel("ms a step")
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def baselines(rows: list[Row]) -> str:
@@ -93,8 +99,7 @@ def draw(table: dict[str, Any]) -> Figure:
         across = "bytes"
     elif "bucket_bytes" in keys and all(row["bucket_bytes"] for row in rows):
         across = "bucket_bytes"
-    height = 4.5 if across else min(1.8 + 0.5 * len(rows), 200)
-    figure = Figure(figsize=(8, height), layout="constrained")
+    figure = Figure(figsize=(10, min(1.8 + 0.5 * len(rows), 200)), layout="constrained")
     axes = figure.add_subplot()
     if across:
         draw_curves(axes, rows, across, [key for key in keys if key != across])
@@ -121,6 +126,8 @@ def main() -> None:
         draw(table).savefig(arguments.picture, dpi=110)
     except (OSError, ValueError) as error:
         parser.exit(2, f"cannot draw {arguments.json}: {error}\n")
+    except (KeyError, TypeError) as error:
+        parser.exit(2, f"cannot draw {arguments.json}: a key is missing or wrong: {error}\n")
 
 
 if __name__ == "__main__":

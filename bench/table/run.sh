@@ -28,7 +28,7 @@ read_table_flags() {
       --program) program=$value && continue ;;
       --backend) backends+=,$value ;;
       --model)
-        [[ -e $value || ! -f $root/bench/gradient_sets/$value.txt ]] ||
+        [[ (-e $value && ! -d $value) || ! -f $root/bench/gradient_sets/$value.txt ]] ||
           value=$root/bench/gradient_sets/$value.txt
         [[ -r $value ]] || refuse "cannot read the model file '$value'"
         [[ ! $value =~ ^/dev/fd/ ]] || refuse "mpirun cannot pass on '$value'. Write it to a file"
@@ -56,7 +56,7 @@ launch_table() {
     return
   fi
   local cores binding=none
-  cores=$(nproc)
+  cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)  # it would print those
   ((ranks > cores || 2 * ranks <= cores)) || binding=core:overload-allowed
   [[ $backends != *gloo* && $backends != ,all ]] || binding=none
   BIND_TO=${BIND_TO:-$binding} OMPI_MCA_orte_execute_quiet=1 \
@@ -73,6 +73,7 @@ run_table() {
   if [[ -n $plot ]]; then
     [[ ${plot,,} =~ \.(png|svg|pdf)$ ]] || refuse "--plot needs a file that ends in .png, .svg or .pdf"
     [[ -f $json || ! -e $json ]] || refuse "--plot is drawn from the JSON, so --json needs a plain file"
+    [[ ${flags[*]} != *--benchmark_list_tests* ]] || refuse "--benchmark_list_tests times nothing to --plot"
     need_writable "$plot"
     python=$(plotting_python)
     if [[ -z $json ]]; then

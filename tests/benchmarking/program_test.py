@@ -1,10 +1,13 @@
 """The benchmark's program and bench/run.sh, run as a user runs them."""
 
+import importlib.util
 import json
 import math
 import os
+import runpy
 import shutil
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -278,12 +281,62 @@ class Input(Program):
             ("--model=gpt2 --ranks=two", "from 1 to 1024, not 'two'"),
             ("--sweep --wire", "--wire needs a value"),
             ("--sweep --plot a.bmp", "ends in .png, .svg or .pdf"),
+            ("--sweep --plot a.png --benchmark_list_tests", "times nothing to --plot"),
             ("--sweep --program absent.cpp", "is no .cpp or .cu file"),
         ):
             with self.subTest(flags):
                 command = [ROOT / "bench/run.sh", *flags.split()]
                 self.assert_refused(self.attempt(command, GRADSYNC_BUILD_DIR=str(build)), words)
         self.assertFalse(build.exists())
+
+
+class Launch(Program):
+    def launched(self, flags, **environment):
+        """What the script gives mpirun. The tools that install and build do nothing."""
+        tools = self.folder / "tools"
+        tools.mkdir(exist_ok=True)
+        for name, body in (
+            ("dpkg-query", "echo ok installed"),
+            ("cmake", ""),
+            ("mpirun", 'echo "yield=$OMPI_MCA_mpi_yield_when_idle $*"'),
+        ):
+            (tools / name).write_text(f"#!/bin/sh\n{body}\n")
+            (tools / name).chmod(0o755)
+        command = ["env", "-C", self.folder, ROOT / "bench/run.sh", "--backend=shm", *flags.split()]
+        done = self.attempt(command, PATH=f"{tools}:{os.environ['PATH']}", **environment)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout
+
+    def test_the_settings_of_openmp_do_not_change_how_ranks_are_bound(self):
+        settings = {"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "999"}, {"OMP_THREAD_LIMIT": "1"}
+        self.assertEqual(len({self.launched("--sizes 1K", **one) for one in settings}), 1)
+
+    def test_a_folder_does_not_hide_a_built_in_model_but_a_file_does(self):
+        (self.folder / "gpt2").mkdir()
+        self.assertIn("gradient_sets/gpt2.txt", self.launched("--model gpt2"))
+        self.model.rename(self.folder / "resnet50")
+        self.assertIn("--model resnet50", self.launched("--model resnet50"))
+
+
+@unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs matplotlib")
+class Plot(Program):
+    SCRIPT = str(ROOT / "bench/plot_table.py")
+
+    def test_many_curves_differ_and_their_legend_covers_none(self):
+        self.rows("--sizes 1K,2K --wire all --way all --steps 1")
+        figure = runpy.run_path(self.SCRIPT)["draw"](self.table)
+        figure.savefig(self.folder / "table.png")
+        (axes,) = figure.axes
+        solid = [line for line in axes.lines if line.get_linestyle() == "-"]
+        self.assertEqual(len({(line.get_color(), line.get_marker()) for line in solid}), 16)
+        legend = axes.get_legend().get_window_extent()
+        self.assertFalse(legend.overlaps(axes.get_window_extent()))
+        self.assertTrue(figure.bbox.contains(legend.x1, legend.y0))
+
+    def test_a_table_that_lacks_a_key_is_refused(self):
+        self.json.write_text('{"format": "gradsync-benchmark", "version": 1}')
+        done = self.attempt([sys.executable, self.SCRIPT, self.json, self.folder / "table.png"])
+        self.assert_refused(done, "a key is missing or wrong: 'rows'")
 
 
 class Race(Program):
