@@ -56,8 +56,6 @@ def draw_curves(axes: Axes, rows: list[Row], across: str, keys: list[str]) -> No
         dashes = axes.plot(xs, heights(series, "median", True), color=colour, linestyle="--")
     names = [*curves, f"dashed: {baselines(rows)}"]
     axes.legend([*lines, *dashes], names, loc="upper left", bbox_to_anchor=(1, 1))
-    widest = max(len(name) for name in names)
-    axes.figure.set_size_inches(7.5 + 0.09 * widest, min(max(4.5, 1.5 + 0.22 * len(names)), 200))
     axes.set_xscale("log", base=2)
     axes.set_xticks(sorted({row[across] for row in rows}))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: size_text(size)))
@@ -102,7 +100,11 @@ def draw(table: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, min(1.8 + 0.5 * len(rows), 200)), layout="constrained")
     axes = figure.add_subplot()
     if across:
-        draw_curves(axes, rows, across, [key for key in keys if key != across])
+        keys = [key for key in keys if key != across]
+        draw_curves(axes, rows, across, keys)
+        names = {label(row, keys) for row in rows}  # the legend needs room for them
+        width = 7.5 + 0.09 * max(25, *map(len, names))
+        figure.set_size_inches(width, min(max(4.5, 1.7 + 0.22 * len(names)), 200))
     else:
         draw_bars(axes, rows, keys)
     subject = Path(table["model"]).name if table["model"] else "One tensor"
