@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <limits>
 #include <thread>
 
@@ -51,6 +52,40 @@ TEST_CASE("finish runs the buckets on the caller's thread, and start_finish on a
     reducer.start_finish();
     reducer.wait();
     CHECK(ran_on != std::this_thread::get_id());
+  });
+}
+
+TEST_CASE("a rounding mode that the caller sets later does not reach the sums, and stays set") {
+  run_threads(2, [](Threads end) {
+    Reducer reducer(letters(1), std::move(end), {.reduction = Reduction::sum});
+    give(reducer, 0, reducer.rank() == 0 ? 1 : 1e-10);
+    std::fesetround(FE_UPWARD);
+    reducer.finish();
+    CHECK(std::fegetround() == FE_UPWARD);
+    std::fesetround(FE_TONEAREST);
+    CHECK(value_of(reducer, 0) == 1);
+  });
+}
+
+TEST_CASE("a bucket travels in a pause before finish, also after steps that had none") {
+  struct CountsRuns : wire::Plain {
+    std::atomic<int>* runs;
+    void reduce(Exchange& exchange) const {
+      ++*runs;
+      Plain::reduce(exchange);
+    }
+  };
+  run_threads(2, [](Threads end) {
+    std::atomic<int> runs = 0;
+    Reducer reducer(letters(1), std::move(end), {}, one_each,
+                    precision::Native{CountsRuns{{}, &runs}});
+    for (int step = 0; step < 20; ++step) plain_step(reducer);
+    give(reducer, 0, 1);
+    for (int naps = 0; runs == 20 && naps < 2000; ++naps) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    CHECK(runs == 21);
+    reducer.finish();
   });
 }
 

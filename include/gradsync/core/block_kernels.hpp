@@ -22,6 +22,13 @@ enum class Rounding : std::uint8_t {
   half_terms,   ///< The terms, as `HalfBlock`s from the first element on.
   half_blocks,  ///< The result too.
 };
+/// What the wire with this rounding makes of so many bytes of fp32.
+constexpr std::size_t bytes_on_wire(std::size_t bytes, Rounding rounding) noexcept {
+  if (rounding == Rounding::none) return bytes;
+  if (rounding == Rounding::bf16) return bytes / 2;
+  return bytes / sizeof(float) * sizeof(HalfBlock) / HalfBlock::size;
+}
+
 /// The most terms that a sum with rounding may have.
 inline constexpr std::size_t most_rounded_sources = 64;
 

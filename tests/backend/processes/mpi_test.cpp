@@ -67,7 +67,8 @@ TEST_SUITE("eight ranks") {
         // On two hosts: half is read by the neighbour, half crosses, and half is written back.
         CHECK(shared.total_bytes_sent() == 3 * bytes / 2);
         shared.broadcast(view, 0, watch);
-        const std::array<std::size_t, 4> children{2, 0, 1, 0};
+        using Children = std::array<std::size_t, 4>;  // the root itself on one host, or MPI's tree
+        const auto children = kind == Kind::shared ? Children{3, 0, 0, 0} : Children{2, 0, 1, 0};
         CHECK(shared.total_bytes_sent() ==
               (3 * bytes / 2) + (children[static_cast<std::size_t>(shared.rank())] * bytes));
       }

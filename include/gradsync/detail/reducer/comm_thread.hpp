@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
@@ -24,6 +25,7 @@ class CommThread {
 
   /// `run` must not throw. Throws `ResourceError` if no thread can be had.
   explicit CommThread(std::function<void(std::size_t)> run) : run_(std::move(run)) {
+    std::fegetenv(&environment_);
     sync_->thread = start_thread([this] { serve(); });
   }
   CommThread(const CommThread&) = delete;
@@ -54,14 +56,33 @@ class CommThread {
     sync_->work.notify_one();
   }
 
-  /// If the thread has nothing to do, returns how many jobs it has run. The caller then runs the
-  /// rest of the step itself.
+  /// `post`, for jobs that `take_over` is expected to get first. It does not wake the thread, which
+  /// finds them within `poll_interval`.
+  void post_quietly(std::size_t jobs) {
+    if (home_.forked()) return;
+    const std::scoped_lock lock(sync_->mutex);
+    posted_ = jobs;
+    if (std::exchange(polls_left_, polls_after_post) == 0) sync_->work.notify_one();
+  }
+
+  /// If the thread is not at work, returns how many jobs it has run. `run_rest` must follow.
   std::optional<std::size_t> take_over() {
     home_.refuse_if_forked();
     const std::scoped_lock lock(sync_->mutex);
-    if (concluding_ || completed_ < posted_) return std::nullopt;
+    if (concluding_ || running_) return std::nullopt;
     posted_ = 0;
     return std::exchange(completed_, 0);
+  }
+
+  /// Runs the jobs from `first` to `jobs`, and the conclusion, on the caller's thread. Each rank
+  /// chooses its thread by itself, so both must round and flush subnormal numbers alike.
+  void run_rest(std::size_t first, std::size_t jobs) {
+    std::fenv_t callers;
+    std::fegetenv(&callers);
+    std::fesetenv(&environment_);
+    for (std::size_t job = first; job < jobs; ++job) run_(job);
+    run_(conclusion);
+    std::fesetenv(&callers);
   }
 
   /// Waits a short while. True once all that was posted has run.
@@ -73,6 +94,9 @@ class CommThread {
   }
 
  private:
+  static constexpr std::chrono::milliseconds poll_interval{100};
+  static constexpr int polls_after_post = 10;
+
   /// What a forked child cannot destroy, since that would wait for a thread that it does not have.
   struct Sync {
     std::mutex mutex;
@@ -84,12 +108,21 @@ class CommThread {
   void serve() {
     std::unique_lock lock(sync_->mutex);
     for (;;) {
-      sync_->work.wait(lock, [&] { return stopping_ || completed_ < posted_ || concluding_; });
+      while (!stopping_ && completed_ == posted_ && !concluding_) {
+        if (polls_left_ == 0) {
+          sync_->work.wait(lock);
+        } else {
+          --polls_left_;
+          sync_->work.wait_for(lock, poll_interval);
+        }
+      }
       if (stopping_) return;
       const std::size_t job = completed_ < posted_ ? completed_ : conclusion;
+      running_ = true;
       lock.unlock();
       run_(job);
       lock.lock();
+      running_ = false;
       if (job == conclusion) {
         completed_ = posted_ = 0;
         concluding_ = false;
@@ -105,6 +138,9 @@ class CommThread {
   std::shared_ptr<Sync> sync_ = std::make_shared<Sync>();
   std::size_t posted_ = 0;
   std::size_t completed_ = 0;
+  std::fenv_t environment_{};  ///< The thread inherits it.
+  int polls_left_ = 0;
+  bool running_ = false;
   bool concluding_ = false;
   bool stopping_ = false;
 };

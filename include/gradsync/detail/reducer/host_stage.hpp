@@ -75,7 +75,7 @@ class HostStage {
       }
       own += all.bytes();
     }
-    end(shape, own);
+    end(shape, own, rounding);
   }
 
   /// Sums over this host the slices that this rank sends. `share_results` must follow.
@@ -129,10 +129,10 @@ class HostStage {
   };
 
   /// The neighbours have read all of the bucket here but `own` bytes.
-  void end(const BucketShape& shape, std::size_t own) {
+  void end(const BucketShape& shape, std::size_t own, Rounding rounding = Rounding::none) {
     std::size_t count = 0;
     for (const Segment& segment : shape.segments) count += segment.piece.count;
-    const std::size_t read = (count * size_of(shape.dtype)) - own;
+    const std::size_t read = bytes_on_wire((count * size_of(shape.dtype)) - own, rounding);
     ChannelControl::collective(channel_, [&](Watch& watch) { level_->barrier(read, watch); });
   }
 

@@ -105,7 +105,9 @@ class Launcher {
   void launch_ready() {
     const std::size_t before = launched_;
     while (!accumulating_ && next_is_ready()) launch_next(true);
-    if (thread_ && launched_ > before && head_starts_.worth_a_thread(before, schedule_.active().size())) post(false);
+    if (!thread_ || launched_ == before) return;
+    const bool wakes = head_starts_.worth_a_thread(before, schedule_.active().size());
+    wakes ? post(false) : thread_->post_quietly(launched_);
   }
 
   /// Launches the buckets below `end`, ready or not.
@@ -128,9 +130,8 @@ class Launcher {
   /// Completes the step. Returns what `StepRunner::conclude` does, and throws if the channel
   /// failed.
   std::exception_ptr await_conclusion() {
-    if (const auto done = std::exchange(taken_over_, std::nullopt)) {
-      for (std::size_t job = *done; job < launched_; ++job) run(job);
-      run(CommThread::conclusion);
+    if (const auto done = std::exchange(taken_over_, std::nullopt); done && thread_) {
+      thread_->run_rest(*done, launched_);
       channel_.throw_if_failed();
     } else {
       if (!thread_) run(CommThread::conclusion);

@@ -118,7 +118,8 @@ class SharedHost final : public HostLevel {
     for (std::size_t i = 0; i < views.size(); ++i) {
       group_.collectives().sum(group_.peers_of(views), i, 0, views[i].count, views[i].dtype, scale,
                                shared, rounding);
-      if (shared) bytes_sent_ += sent_to_each_peer(views[i], group_.size());
+      if (shared)
+        bytes_sent_ += bytes_on_wire(sent_to_each_peer(views[i], group_.size()), rounding);
     }
   }
 
