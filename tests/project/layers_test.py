@@ -27,7 +27,7 @@ BELOW = {
     "benchmarking": COMMUNICATION | POLICIES | {"top"},
     "testing": COMMUNICATION | POLICIES | {"top"},
 }
-SYSTEM = r"(sys|linux|net)/|(netdb|unistd|fcntl|sched|signal|poll|pthread)\.h|\w+intrin\.h"
+SYSTEM = r"(sys|linux|net)/|(netdb|unistd|fcntl|sched|signal|poll|pthread|cpuid)\.h|\w+intrin\.h"
 C_LIBRARY = r"c_api/(optional_backends|library)-inl"
 # The headers that may reach each library, directly or through another header.
 THIRD_PARTY = {

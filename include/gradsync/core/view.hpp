@@ -127,4 +127,13 @@ class Stream {
   void* handle_ = nullptr;
 };
 
+namespace detail {
+
+inline std::size_t total_bytes(std::span<const View> views) noexcept {
+  std::size_t total = 0;
+  for (const View& view : views) total += view.bytes();
+  return total;
+}
+
+}  // namespace detail
 }  // namespace gradsync

@@ -64,7 +64,8 @@ class Int8 {
     } else {
       // The ranks' residuals are summed, so the owner can carry the second rounding in its own.
       // That one is as large as the sum's rounding, so it is added to the sum and judged by it.
-      const View sum = exchange.scratch(shape.longest_slice(), DType::f32).slice(0, my_values.count);
+      const View sum =
+          exchange.scratch(shape.longest_slice(), DType::f32).slice(0, my_values.count);
       quantizer.run(blocks, values, residual, shape.bounds[me], shape.bounds[me + 1]);
       exchange.all_to_all(blocks, byte_bounds_, rows);
       device.dequantize(sum, rows, stream);

@@ -15,12 +15,6 @@ concept CountsBytes = requires(B& backend) {
   { backend.total_bytes_sent() } -> std::convertible_to<std::size_t>;
 };
 
-inline std::size_t total_bytes(std::span<const View> views) noexcept {
-  std::size_t total = 0;
-  for (const View& view : views) total += view.bytes();
-  return total;
-}
-
 /// A ring sends as much.
 inline std::size_t sent_by_all_reduce(std::size_t bytes, int size) noexcept {
   return 2 * (bytes - (bytes / static_cast<std::size_t>(size)));

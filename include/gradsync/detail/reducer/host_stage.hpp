@@ -6,7 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "gradsync/backend/detail/traffic.hpp"
 #include "gradsync/detail/plan/bucket_part.hpp"
 #include "gradsync/detail/reducer/slice_squares.hpp"
 #include "gradsync/detail/reducer/storage.hpp"

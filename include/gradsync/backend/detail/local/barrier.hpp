@@ -59,7 +59,8 @@ class Barrier {
     ranks_[local_rank_].reached.store(++reached_);
     std::size_t next = 0;  // the ranks before it have come
     const auto complete = [&] {
-      while (next < ranks_.size() && (next == local_rank_ || !behind(ranks_[next], reached_))) ++next;
+      while (next < ranks_.size() && (next == local_rank_ || !behind(ranks_[next], reached_)))
+        ++next;
       return next == ranks_.size();
     };
     if (complete()) {
@@ -101,7 +102,8 @@ class Barrier {
       const bool waits = std::ranges::any_of(
           ranks_, [&](const BarrierRankState& other) { return behind(other, reached_); });
       for (BarrierRankState& other : ranks_) {
-        other.answer.store(behind(other, reached_ + (waits ? 0 : 1)) && &other != &ranks_[local_rank_]
+        other.answer.store(behind(other, reached_ + (waits ? 0 : 1)) &&
+                                   &other != &ranks_[local_rank_]
                                ? BarrierRankState::missing
                                : BarrierRankState::present);
       }

@@ -69,7 +69,8 @@ class MpiCollectives {
     for (const View& view : views) run_transfer({view, view, scale});
   }
 
-  void reduce_scatter(std::span<const int> ranks, View view, Bounds bounds, double scale, Watch& watch) {
+  void reduce_scatter(std::span<const int> ranks, View view, Bounds bounds, double scale,
+                      Watch& watch) {
     ViewSequence sequence({&view, 1});
     const Members members = members_of(ranks);
     const Slices owned{bounds, size_of(view.dtype), members.chunk};
@@ -88,7 +89,8 @@ class MpiCollectives {
     window_.pipeline(owned.rounds(), sequence, watch, post, nothing);
   }
 
-  void all_to_all(std::span<const int> ranks, ConstView send, Bounds bounds, View receive, Watch& watch) {
+  void all_to_all(std::span<const int> ranks, ConstView send, Bounds bounds, View receive,
+                  Watch& watch) {
     const View readable(const_cast<void*>(send.data), send.count, send.dtype);  // only read
     ViewSequence source({&readable, 1});
     ViewSequence target({&receive, 1});
