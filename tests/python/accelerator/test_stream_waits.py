@@ -9,7 +9,7 @@ import pytest
 import simulated as sim
 import torch
 from gradsync import _C
-from ranks import D, Net, linear, loss, mlp, on_ranks, reentrant
+from ranks import D, Net, Rank, linear, loss, mlp, on_ranks, reentrant
 
 
 @contextlib.contextmanager
@@ -166,8 +166,18 @@ def asker_of(site):
     return " ".join(site.split()[: passing + 1])
 
 
+class WithoutReplicaCheck(Rank):
+    """Whether that check's waits are reached, or needed, depends on when its digest arrives."""
+
+    def wrap(self, module, **options):
+        return super().wrap(module, check_replicas=False, **options)
+
+
 @on_ranks(2)
 def check(r):
+    for scenario in SCENARIOS:
+        assert run(r, scenario)[1] == [], scenario.__name__
+    r = WithoutReplicaCheck(r.rank, r.world, r.oracle)
     reached = {}
     for scenario in SCENARIOS:
         sites, faults = run(r, scenario)
