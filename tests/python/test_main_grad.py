@@ -142,6 +142,9 @@ def test_master_weights_follow_a_checkpoint_and_a_join_and_refuse_what_they_lack
     net.load_state_dict(saved)
     train(1, 0)
     assert all(torch.equal(p, saved[name]) for name, p in net.named_parameters())
+    net[2].weight.data.fill_(0.5)  # which leaves the version counter alone
+    train(1, 0)
+    assert (net[2].weight == 0.5).all()
 
     net.requires_grad_(True)
     with pytest.raises(gradsync.UsageError, match=r"'module\.0\.bias' was frozen"):

@@ -70,6 +70,20 @@ def _gradient_of(parameter: nn.Parameter) -> torch.Tensor | None:
     return getattr(parameter, "main_grad", parameter.grad)  # it may be on the ignore list
 
 
+def follow_values(master: torch.Tensor, values: torch.Tensor) -> None:
+    """Takes over what the loop has written to a 16-bit parameter since its master was rounded.
+
+    It compares the values, since a write through `.data` leaves the version counter alone. A
+    master that still rounds to its value stays: it may have been restored with it.
+    """
+    rounded = master.to(values.dtype)
+    if values.device.type == "cpu" and values.itemsize == 2 and values.numel() > 0:
+        # Several times as fast as `torch.where` or `torch.equal`, but a GPU's host would wait.
+        if not any((rounded.view(torch.int16) ^ values.view(torch.int16)).aminmax()):
+            return
+    torch.where(rounded == values, master, values, out=master)
+
+
 class MasterWeights:
     """fp32 copies of a module's parameters, for an optimizer that reads `.grad`.
 
@@ -88,7 +102,6 @@ class MasterWeights:
                 self._pairs[name] = parameter, nn.Parameter(wide)
         if not any(_owner_of(parameter) for parameter, _ in self._pairs.values()):
             raise UsageError("MasterWeights needs a module that is wrapped with main_grad=True.")
-        self._versions = {name: pair[0]._version for name, pair in self._pairs.items()}
         for parameter, master in self._pairs.values():
             if owner := _owner_of(parameter):
                 owner[0].masters[owner[1]] = master
@@ -106,22 +119,18 @@ class MasterWeights:
         engines = self._check()
         for engine in engines:
             engine.before_optimizer_step(optimizer, has_closure=False)
-        for name, (parameter, master) in self._pairs.items():
-            if master.dtype != parameter.dtype and parameter._version != self._versions[name]:
-                # A master that still rounds to its parameter may have been restored with it.
-                master.copy_(
-                    torch.where(master.to(parameter.dtype) == parameter, master, parameter)
-                )
+        for parameter, master in self._pairs.values():
+            if master.dtype != parameter.dtype:
+                follow_values(master, parameter)
             own = _gradient_of(parameter)
             master.grad = None if own is None else own.to(master.dtype)
         if max_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters(), max_norm)
         optimizer.step()
-        for name, (parameter, master) in self._pairs.items():
+        for parameter, master in self._pairs.values():
             if master.grad is not None:
                 parameter.copy_(master)
             master.grad = None
-            self._versions[name] = parameter._version
         for engine in engines:
             engine.handle.after_optimizer_step()
 
