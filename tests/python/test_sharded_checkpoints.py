@@ -90,6 +90,17 @@ def test_a_distributed_checkpoint_resumes_exactly_and_suits_the_stock_optimizer(
 
 
 @on_ranks(2)
+def test_a_flattened_state_loads_into_a_new_optimizer(r):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    pair = Pair(r, mlp(), optim.Adam)
+    pair.train(0)
+    state = get_optimizer_state_dict(pair.model, pair.optimizer, options=options)
+    pair.optimizer = ShardedOptimizer(pair.model.parameters(), optim.Adam)
+    set_optimizer_state_dict(pair.model, pair.optimizer, state, options=options)
+    pair.train(1)
+
+
+@on_ranks(2)
 def test_a_checkpoint_of_another_model_names_the_parameter_and_changes_nothing(r):
     def state_of(module, kind=optim.Adam):
         optimizer = kind(module.named_parameters(), lr=9)
@@ -112,3 +123,14 @@ def test_a_checkpoint_of_another_model_names_the_parameter_and_changes_nothing(r
         with pytest.raises(gradsync.UsageError, match=words):
             pair.optimizer.load_state_dict(state)
     pair.train(1)
+    state = pair.optimizer.state_dict()
+    state["param_groups"][0]["param_names"] = ["other"] * 6
+    with pytest.raises(gradsync.UsageError, match="may have overwritten"):
+        pair.optimizer.load_state_dict(state)
+    with pytest.raises(gradsync.UsageError, match="Nothing was loaded"):
+        pair.optimizer.load_state_dict(copy.deepcopy(state))
+    state = pair.stock.state_dict()
+    (group,) = state["param_groups"]
+    group["param_names"] = [f"_orig_mod.module.{name}" for name in group["param_names"]]
+    pair.optimizer.load_state_dict(state)
+    pair.train(2)

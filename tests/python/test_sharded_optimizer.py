@@ -1,6 +1,7 @@
 """`ShardedOptimizer` against the stock optimizer on an unwrapped twin."""
 
 import copy
+import functools
 import os
 import pickle
 
@@ -8,6 +9,7 @@ import gradsync
 import pytest
 import torch
 from gradsync.torch import ShardedOptimizer
+from gradsync.torch._sharded.conversion import shard_in_place
 from ranks import D, Net, assert_close, linear, loss, mlp, on_ranks
 from sharding import (
     Lamb,
@@ -112,7 +114,8 @@ def test_clipping_and_gradients_that_carry_over(r):
             pair.step()
         for model in (pair.model, pair.twin):
             for p in model.parameters():
-                p.grad /= 4
+                p.grad /= 2
+                p.grad.data /= 2
         with pair.model.no_sync():
             pair.backward(4, clear=False)
         with refused("take_part"):
@@ -152,7 +155,7 @@ def test_an_overflow_in_one_ranks_shard_skips_the_step_on_all(r):
 
 @pytest.mark.any_device
 @on_ranks(2)
-def test_master_weights_are_sharded_and_follow_a_loaded_model(r):
+def test_master_weights_are_sharded_and_follow_a_loaded_or_edited_model(r):
     for sharded in BOTH:
         model, twin = r.pair(mlp().bfloat16(), main_grad=True)
         optimizer = ShardedOptimizer(model.parameters(), optim.AdamW, sharded, lr=1e-3)
@@ -163,6 +166,8 @@ def test_master_weights_are_sharded_and_follow_a_loaded_model(r):
                 for one in (model.module, twin, wide):
                     one[0].load_state_dict({"weight": torch.eye(D), "bias": torch.ones(D)})
                 optimizer.load_state_dict(consolidated(optimizer))
+            for one in (model.module, twin, wide) if step == 1 else ():
+                one[2].weight.data[:, 3] = 0.5  # which leaves the version counter alone
             optimizer.zero_grad(set_to_none=step != 3)
             twin.zero_grad()
             for one in (model, twin):
@@ -181,6 +186,13 @@ def test_master_weights_are_sharded_and_follow_a_loaded_model(r):
         own = optimizer.state_dict()["state"][0]
         for key in ("master", "exp_avg", "exp_avg_sq"):
             assert own[key].local.untyped_storage().nbytes() == 4 * D * D // r.world
+    scaler = torch.amp.GradScaler(torch.get_default_device().type)
+    scaler.scale(r.batch(0))
+    with refused("GradScaler cannot check the gradient of '0.weight'"):
+        scaler.step(optimizer)
+    model.module[2].bias.grad = torch.zeros_like(model.module[2].bias)
+    with refused("'2.bias' has a .grad"):
+        optimizer.step()
 
 
 @pytest.mark.any_device
@@ -249,6 +261,7 @@ def test_a_partial_gradient_refuses_every_read_by_name(r):
         lambda: p.grad.mul_(torch.ones(D)),
         lambda: p.data.add_(p.grad),
         lambda: pickle.dumps(p.grad),
+        lambda: setattr(p.grad, "data", torch.zeros(D, D)),
         optim.AdamW(pair.model.parameters()).step,
     ]
     for read in reads:
@@ -313,6 +326,77 @@ def test_what_cannot_be_sharded_is_refused(r):
     model.close()
     with refused("is closed"):
         optimizer.step()
+
+
+@on_ranks(2)
+def test_what_would_make_replicas_differ_is_refused_before_the_gather_hides_it(r):
+    pair = Pair(r, mlp(), optim.Adam)
+    old = consolidated(pair.optimizer)
+    pair.train(0)
+    pair.backward(1)
+    nn.utils.clip_grad_norm_(pair.model.parameters(), 0.01 * (1 + r.rank))
+    with refused("different gradients of '0.weight'", gradsync.MismatchError):
+        pair.optimizer.step()
+    pair.backward(1)
+    pair.optimizer.clip_grad_norm_(100 + r.rank)
+    with refused("optimizer's clip_grad_norm_", gradsync.MismatchError):
+        pair.optimizer.step()
+    pair.backward(1)
+    pair.optimizer.clip_grad_norm_(100)
+    pair.step()
+    pair.backward(2)
+    if r.rank == 0:
+        pair.optimizer.load_state_dict(old)
+    with refused("optimizer's load_state_dict", gradsync.MismatchError):
+        pair.optimizer.step()
+
+    module = mlp()
+    module[2].weight.data = module[0].weight.data
+    pair = Pair(r, module, Lamb, sharding="per_tensor")
+    with refused("'0.weight' and '2.weight' are different parameters in the same memory"):
+        pair.train(0)
+
+
+class Particular(optim.Optimizer):
+    """It has a hook, and reads names, a parameter's attribute and one of its own."""
+
+    def __init__(self, params, lr=0.1, boost=1.0):
+        super().__init__(params, {"lr": lr})
+        self.boost = boost
+        self.register_step_post_hook(Particular.decay)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for name, p in zip(group["param_names"], group["params"], strict=True):
+                if p.grad is not None and "weight" in name:
+                    p -= group["lr"] * self.boost * getattr(p, "share", 1) * p.grad
+
+    def decay(self, *_):
+        for p in self.param_groups[0]["params"]:
+            p.data.mul_(0.9)
+
+
+@on_ranks(2)
+def test_a_class_of_the_users_sees_what_it_does_unsharded(r):
+    how = {"groups": nn.Module.named_parameters, "sharding": "elementwise"}
+    pair = Pair(r, mlp(), Particular, boost=3.0, **how)
+    pair.model.module[0].weight.share = pair.twin[0].weight.share = 5
+    pair.train(0)
+    pair.optimizer = Particular(pair.model.named_parameters(), boost=3.0)
+    shard_in_place(pair.optimizer, "elementwise")
+    pair.train(1)
+    pair.optimizer.load_state_dict(consolidated(pair.optimizer))
+    with refused("keeps 'boost' outside"):
+        shard_in_place(Particular(pair.model.named_parameters(), 0.1, torch.ones(())), "per_tensor")
+
+    class Twice(optim.SGD):
+        @functools.wraps(optim.SGD([torch.zeros(1)]).step.__func__)
+        def step(self, closure=None):
+            super().step()
+            super().step()
+
+    Pair(r, mlp(), Twice, lr=0.1, **how).train(0)
 
 
 def copy_with_gradients(module):

@@ -39,6 +39,8 @@ class Model(lightning.LightningModule):
         return loss
 
     def on_train_end(self):
+        # Lightning's proxy would otherwise give one rank's shards for the whole state.
+        assert isinstance(self.optimizers(), ShardedOptimizer) == (sharded and ranks > 1)
         if ranks > 1:  # one step for each of the optimizer's
             assert self.trainer.strategy.model.report().step == (
                 7 if self.automatic_optimization else 3

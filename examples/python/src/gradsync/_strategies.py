@@ -1,6 +1,5 @@
 """What Lightning's strategies need to use the wrapper, under either of its package names."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -21,9 +20,10 @@ def wrap(
     return DistributedDataParallel(module, device_ids=device_ids, **options)
 
 
-def shard(optimizers: Iterable[Optimizer], options: dict[str, Any]) -> None:
+def shard(optimizers: list[Optimizer], options: dict[str, Any]) -> list[Optimizer]:
     for optimizer in optimizers:
         conversion.shard_in_place(optimizer, options.get("shard_optimizer", False))
+    return optimizers
 
 
 def keep_for_saving(strategy: Any) -> None:

@@ -3,6 +3,7 @@
 Replicas that differ give an unsharded loop's mistakes away. Here the gather would hide them.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +21,26 @@ from gradsync.torch._sharded.split import Split
 Groups = Sequence[tuple[Group, Sequence[Shard]]]
 Gradients = Mapping[Shard, torch.Tensor | Part]
 
+SAMPLES = 8  # whole gradients of which the ranks compare a few elements in each step
+
 
 def require_distinct(parameters: Sequence[torch.Tensor]) -> None:
     if len(set(parameters)) < len(parameters):
         raise UsageError("a parameter is listed twice. List a tied parameter once.")
+
+
+def require_own_memory(gradients: Gradients) -> None:
+    """The gather of one such parameter would overwrite the update of the other."""
+    spans = sorted(
+        (s.parameter.data_ptr(), s.parameter.nbytes, s.name) for s in gradients if s.split
+    )
+    for (begin, size, first), (later, _, second) in itertools.pairwise(s for s in spans if s[1]):
+        if later < begin + size:
+            raise UsageError(
+                f"{first!r} and {second!r} are different parameters in the same memory, so they "
+                "cannot be sharded. Tie them by giving both layers one Parameter.",
+                parameters=[first, second],
+            )
 
 
 def require_reduced(
@@ -54,8 +71,10 @@ def require_reduced(
             )
 
 
-def require_same(engine: Engine, groups: Groups, gradients: Gradients) -> None:
-    """Collective."""
+def require_same(
+    engine: Engine, groups: Groups, gradients: Gradients, calls: Mapping[str, object]
+) -> None:
+    """Collective. `calls` has the optimizer's methods that have run since its last update."""
     if engine.options.size == 1:
         return
     peers = Peers(engine)
@@ -66,7 +85,10 @@ def require_same(engine: Engine, groups: Groups, gradients: Gradients) -> None:
         if shard in gradients
     ]
     settings = [(n, k, _plain(v)) for n, (g, _) in enumerate(groups) for k, v in _sorted(g)]
-    same_updates, same_settings = peers.compare(updated, settings)
+    called, samples = sorted(calls.items()), _samples(engine, gradients)
+    same_updates, same_settings, same_calls, same_samples = peers.compare(
+        updated, settings, called, samples
+    )
     if not same_updates:
         rank, (name, *_) = _first_difference(peers, updated)
         raise MismatchError(
@@ -83,6 +105,36 @@ def require_same(engine: Engine, groups: Groups, gradients: Gradients) -> None:
             "All ranks must step their schedulers alike. Nothing was updated.",
             ranks=[rank],
         )
+    if not same_calls:
+        rank, (method, _) = _first_difference(peers, called)
+        raise MismatchError(
+            f"ranks 0 and {rank} differ in their calls of the sharded optimizer's {method}. All "
+            "ranks must call it, with the same arguments. Nothing was updated.",
+            ranks=[rank],
+        )
+    if not same_samples:
+        rank, (name, _) = _first_difference(peers, samples)
+        raise MismatchError(
+            f"ranks 0 and {rank} have different gradients of {name!r}, which a sharded optimizer "
+            "would mix. All ranks must clip, scale and change them alike. Nothing was updated.",
+            ranks=[rank],
+            parameters=[name],
+        )
+
+
+def _samples(engine: Engine, gradients: Gradients) -> list[tuple[str, str]]:
+    """They stand in for the replica check. There are none on a GPU, whose host must not wait."""
+    if engine.device.type != "cpu" or not engine.options.check_replicas:
+        return []
+    whole = [
+        (shard.name, gradient.detach())
+        for shard, gradient in gradients.items()
+        if not isinstance(gradient, Part) and gradient.layout == torch.strided
+    ]
+    return [
+        (name, repr(gradient[(slice(1),) * (gradient.dim() - 1)].flatten()[:4].tolist()))
+        for name, gradient in whole[:: len(whole) // SAMPLES + 1]
+    ]
 
 
 def _sorted(group: Group) -> list[tuple[str, Any]]:

@@ -35,12 +35,14 @@ def shard_in_place(optimizer: Any, option: bool | str) -> None:
         vars(optimizer).clear()
         optimizer.__class__ = ShardedOptimizer
         optimizer.__init__(before["param_groups"], kind, sharding=declared, **arguments)
+        optimizer._inner.take_attributes(before)
         if saved is not None:
             optimizer.load_state_dict(saved)
     except BaseException:
         optimizer.__class__, optimizer.__dict__ = kind, before
         raise
     vars(optimizer).update({k: v for k, v in before.items() if k.startswith(_KEPT)})
+    optimizer._inner.drop_hooks()
     if hasattr(before.get("step"), "_wrapped_by_lr_sched"):
         _tell_scheduler_of_steps(optimizer)
 

@@ -1,12 +1,15 @@
 """The user's optimizer, on this rank's shards."""
 
 import copy
+import enum
+import types
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gradsync.errors import UsageError
 from gradsync.torch._sharded import kinds
 from gradsync.torch._sharded.shard import Shard
 
@@ -25,6 +28,7 @@ class Inner:
         self.optimizer_class = optimizer_class
         self.is_pytorchs = kinds.is_pytorchs(optimizer_class)
         self._arguments = arguments
+        self._attributes: dict[str, Any] = {}
         self._optimizer: Any = None
         self._has_first_state = False
 
@@ -36,12 +40,31 @@ class Inner:
     def takes_loss_scale(self) -> bool:
         return bool(getattr(self._optimizer, "_step_supports_amp_scaling", False))
 
+    def take_attributes(self, original: Mapping[str, Any]) -> None:
+        """From the instance that this one replaces, for arguments that its groups do not show."""
+        if self.is_pytorchs:
+            return
+        common = {*vars(torch.optim.Optimizer([{"params": []}], {})), "step"}  # a scheduler's
+        for key in sorted(original.keys() - common):
+            value = original[key]
+            if all(map(_is_setting, torch.utils._pytree.tree_leaves(value))):
+                self._attributes[key] = value
+            elif key in vars(self._optimizer):
+                name = self.optimizer_class.__name__
+                raise UsageError(
+                    f"{name} cannot be sharded by shard_optimizer, since it keeps {key!r} outside "
+                    "its groups and state. Make the ShardedOptimizer yourself, after wrapping."
+                )
+        vars(self._optimizer).update(self._attributes)
+
+    def drop_hooks(self) -> None:
+        """The sharded optimizer has those of the instance that it replaces."""
+        self._optimizer._optimizer_step_pre_hooks.clear()
+        self._optimizer._optimizer_step_post_hooks.clear()
+
     def add(self, groups: Sequence[Group], shards: Mapping[torch.Tensor, Shard]) -> States:
         """Fills in the groups' defaults, and returns the state that the class starts with."""
-        own = [
-            {**settings_of(g), "params": [shards[p].tensor for p in g["params"]]} for g in groups
-        ]
-        made = self.optimizer_class(own, **self._arguments)
+        made = self._make([self._lend(g, [shards[p] for p in g["params"]]) for g in groups])
         if self._optimizer is None:
             self._optimizer = made
         for group, filled in zip(groups, made.param_groups, strict=True):
@@ -60,8 +83,8 @@ class Inner:
         """The state of a tensor of zeros after a step with a gradient of zeros."""
         zeros = torch.zeros_like(tensor.detach())
         tensor.grad = zeros.to_sparse() if self.optimizer_class is torch.optim.SparseAdam else zeros
-        optimizer = self._alone_with(copy.deepcopy(settings_of(group)), tensor)
-        _step_without_hooks(optimizer)
+        optimizer = self._alone_with(copy.deepcopy({**group, "params": []}), tensor)
+        _step_without_global_hooks(optimizer)
         return dict(optimizer.state[tensor])
 
     def step(
@@ -72,10 +95,7 @@ class Inner:
     ) -> None:
         """Updates the shards that have a `.grad`. `scaling` is as a `GradScaler` sets it."""
         optimizer = self._optimizer
-        optimizer.param_groups = [
-            {**settings_of(group), "params": [shard.tensor for shard in shards]}
-            for group, shards in groups
-        ]
+        optimizer.param_groups = [self._lend(group, shards) for group, shards in groups]
         stepped = [(g, s) for g, shards in groups for s in shards if s.tensor.grad is not None]
         optimizer.state = defaultdict(dict)
         for group, shard in stepped:
@@ -83,7 +103,7 @@ class Inner:
             optimizer.state[shard.tensor] = state
         vars(optimizer).update(scaling)
         try:
-            _step_without_hooks(optimizer)
+            _step_without_global_hooks(optimizer)
         finally:
             for key in scaling:
                 delattr(optimizer, key)
@@ -108,9 +128,42 @@ class Inner:
         return list(map(settings_of, optimizer.param_groups)), loaded
 
     def _alone_with(self, group: Group, tensor: torch.Tensor) -> Any:
-        return self.optimizer_class([{**settings_of(group), "params": [tensor]}], **self._arguments)
+        names = {"param_names": group["param_names"][:1]} if "param_names" in group else {}
+        return self._make([{**settings_of(group), **names, "params": [tensor]}])
+
+    def _make(self, groups: list[Group]) -> Any:
+        made = self.optimizer_class(groups, **self._arguments)
+        vars(made).update(copy.deepcopy(self._attributes))
+        return made
+
+    def _lend(self, group: Group, shards: Sequence[Shard]) -> Group:
+        """A class of the user's may also read the parameters' names and attributes."""
+        lent = {**settings_of(group), "params": [shard.tensor for shard in shards]}
+        if self.is_pytorchs:
+            return lent
+        for shard in shards:
+            vars(shard.tensor).update(vars(shard.parameter))
+        return lent | {key: group[key] for key in group.keys() & {"param_names"}}
 
 
-def _step_without_hooks(optimizer: Any) -> None:
-    """A global hook, such as an EMA's, would see parameters that are only partly updated."""
-    type(optimizer).step.__wrapped__(optimizer)
+def _is_setting(value: object) -> bool:
+    plain = int | float | str | enum.Enum | torch.dtype | torch.device | type | types.FunctionType
+    return value is None or isinstance(value, plain)
+
+
+_RUNS_HOOKS = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def _step_without_global_hooks(optimizer: Any) -> None:
+    """One of those, such as an EMA's, would see parameters that are only partly updated."""
+    step = type(optimizer).step
+    if getattr(step, "__code__", None) is not _RUNS_HOOKS:  # it only has its parent's attributes
+        step(optimizer)
+        return
+    args: tuple[Any, ...] = (optimizer,)
+    kwargs: dict[str, Any] = {}
+    for before in optimizer._optimizer_step_pre_hooks.values():
+        args, kwargs = before(optimizer, args, kwargs) or (args, kwargs)
+    step.__wrapped__(*args, **kwargs)
+    for after in optimizer._optimizer_step_post_hooks.values():
+        after(optimizer, args, kwargs)

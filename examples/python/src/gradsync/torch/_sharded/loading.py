@@ -15,9 +15,18 @@ from gradsync.torch._sharded.state_shard import StateShard
 
 Groups = Sequence[tuple[Group, Sequence[Shard]]]
 
+_OVERWRITTEN = (
+    "It shares this optimizer's memory, so torch.distributed.checkpoint may have overwritten the "
+    "state already. Load into a copy.deepcopy of state_dict() to prevent that."
+)
+
 
 def load(saved: Any, groups: Groups, live: States, inner: Inner, blanks: Blanks) -> None:
-    states = _own_states(saved, groups, blanks)
+    try:
+        states = _own_states(saved, groups, blanks)
+    except UsageError as error:
+        outcome = _OVERWRITTEN if _shares_memory(saved, live) else "Nothing was loaded."
+        raise UsageError(f"{error} {outcome}", parameters=error.parameters) from None
     masters = {shard: state.pop(MASTER, None) for shard, state in states.items()}
     pairs = zip(saved["param_groups"], groups, strict=True)
     theirs = [(group, shards) for group, (_, shards) in pairs]
@@ -35,6 +44,13 @@ def load(saved: Any, groups: Groups, live: States, inner: Inner, blanks: Blanks)
         for shard in shards:
             live[shard.parameter] = states.get(shard, {})
             shard.restart(masters.get(shard), shard in updated)
+
+
+def _shares_memory(saved: Any, live: States) -> bool:
+    own = set(map(id, torch.utils._pytree.tree_leaves(list(live.values()))))
+    leaves = torch.utils._pytree.tree_leaves(saved)
+    tensors = (leaf.local if isinstance(leaf, StateShard) else leaf for leaf in leaves)
+    return any(torch.is_tensor(tensor) and id(tensor) in own for tensor in tensors)
 
 
 def _own_states(saved: Any, groups: Groups, blanks: Blanks) -> dict[Shard, dict[str, Any]]:
@@ -60,9 +76,13 @@ def _own_states(saved: Any, groups: Groups, blanks: Blanks) -> dict[Shard, dict[
 
 def _refuse(shard: Shard, what: str) -> NoReturn:
     raise UsageError(
-        f"the checkpoint does not fit {shard.name!r}: {what}. Nothing was loaded.",
-        parameters=[shard.name],
+        f"the checkpoint does not fit {shard.name!r}: {what}.", parameters=[shard.name]
     )
+
+
+def _bare(name: str) -> list[str]:
+    """Without what a wrapper or `torch.compile` adds."""
+    return [word for word in name.split(".") if word not in ("module", "_orig_mod")]
 
 
 def _require_same_groups(saved: Sequence[Mapping[str, Any]], groups: Groups) -> None:
@@ -71,13 +91,13 @@ def _require_same_groups(saved: Sequence[Mapping[str, Any]], groups: Groups) -> 
             theirs.get("param_names", ()), ours.get("param_names", ()), shards, strict=False
         )
         for other, name, shard in names:
-            if other.removeprefix("module.") != name.removeprefix("module."):
+            if _bare(other) != _bare(name):
                 _refuse(shard, f"it has {other!r} in that place")
         count = len(theirs["params"])
         if count != len(shards):
             what = f"its group {number} has {count} parameters, and the optimizer's {len(shards)}"
             if not shards:
-                raise UsageError(f"the checkpoint does not fit: {what}. Nothing was loaded.")
+                raise UsageError(f"the checkpoint does not fit: {what}.")
             _refuse(shards[min(count, len(shards) - 1)], what)
     if len(saved) != len(groups):
         what = f"it has {len(saved)} parameter groups, and the optimizer {len(groups)}"

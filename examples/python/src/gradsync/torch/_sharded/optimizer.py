@@ -1,7 +1,7 @@
 """The public class."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -54,17 +54,30 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         self._shards_gradients = bool(shard_gradients)
         self._inner = Inner(optimizer_class, defaults)
         self._blanks = Blanks(self._inner, elementwise)
-        self._consolidated: dict[torch.Tensor, Any] | None = None
+        # Changed only in place, since Lightning's proxy calls these methods with itself as `self`.
+        self._consolidated: list[dict[torch.Tensor, Any]] = []  # at most one
+        self._calls: dict[str, object] = {}  # since the last update, for the ranks to compare
         parameters = [p for group in self.param_groups for p in group["params"]]
         self._wrappers = Wrappers(parameters, elementwise, self._follow)
         self._add(self.param_groups)
         self.defaults = self._inner.defaults
-        self._step_supports_amp_scaling = self._inner.takes_loss_scale
         self._is_built = True
         prepare_join_for_shards()
+        saving.prepare_flattened_loads()
         if not self._gradients():
             for engine in self._wrappers.current():
                 engine.optimizers.note_no_gradients(self)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A `GradScaler` asks this before each step."""
+        if shard := next((s for s in self._wrappers.shards.values() if s.has_main_grad), None):
+            raise UsageError(
+                f"a GradScaler cannot check the gradient of {shard.name!r}, since main_grad=True "
+                "leaves .grad empty. Train in bf16 with no scaler, or in fp32 under autocast.",
+                parameters=[shard.name],
+            )
+        return self._inner.takes_loss_scale
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -104,7 +117,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         engines = self._wrappers.current()
         engine, gradients = engines[0], self._gradients()
         agreement.require_reduced(engines, gradients, "step")
-        self._consolidated = None
+        agreement.require_own_memory(gradients)
+        self._consolidated.clear()
         if (loss_scale := getattr(self, "grad_scale", None)) is not None:
             norm.scale(gradients, loss_scale.to(engine.device).double().reciprocal().float())
         found_inf = getattr(self, "found_inf", None)
@@ -113,7 +127,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             order = agreement.Order.of(self._groups(), gradients, found_inf)
             self._follow(engine.joined.order_update(self._follow, order))
         else:
-            agreement.require_same(engine, self._groups(), gradients)
+            agreement.require_same(engine, self._groups(), gradients, self._calls)
+            self._calls.clear()
             update(engine, self._inner, self._groups(), self.state, gradients, found_inf)
 
     @torch.no_grad()
@@ -121,6 +136,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         """On every rank, while some have joined."""
         engine, groups = self._wrappers.current()[0], self._groups()
         gradients, found_inf = order.carry_out(engine, groups)
+        self._calls.clear()
         update(engine, self._inner, groups, self.state, gradients, found_inf)
 
     @torch.compiler.disable
@@ -140,6 +156,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             engine.handle.prepare()
         gradients = self._gradients()
         agreement.require_reduced(engines, gradients, "clip_grad_norm_", self)
+        if not engines[0].joined.ranks:
+            self._calls["clip_grad_norm_"] = float(max_norm), float(norm_type)
         total = norm.global_norm(engines[0], gradients, float(norm_type))
         norm.scale(gradients, (float(max_norm) / (total + 1e-6)).clamp(max=1.0))
         return total
@@ -177,14 +195,19 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                 entries[shard.parameter] = saving.whole_entry(
                     peers, shard, state, is_stateless, keeps
                 )
-        self._consolidated = {p: entry for p, entry in entries.items() if entry} if keeps else None
+        self._consolidated[:] = [{p: one for p, one in entries.items() if one}] if keeps else []
 
     @torch.compiler.disable
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """The whole state after `consolidate_state_dict`. Otherwise this rank's shards, which
         `torch.distributed.checkpoint` can save and load into, and `torch.save` refuses."""
-        shown, self._consolidated = self._consolidated, None
+        with self._showing_saved_state(self._consolidated.pop() if self._consolidated else None):
+            return super().state_dict()
+
+    @contextlib.contextmanager
+    def _showing_saved_state(self, shown: dict[torch.Tensor, Any] | None = None) -> Iterator[None]:
+        """For PyTorch's code that reads `state`. By default it shows this rank's shards."""
         if shown is None:
             shown = {
                 s.parameter: saving.sharded_entry(group, s, self.state[s.parameter], self._blanks)
@@ -192,11 +215,14 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                 for s in shards
                 if s.parameter.requires_grad or s.was_updated
             }
-        live, self.state = self.state, defaultdict(dict, shown)
+        live = dict(self.state)
         try:
-            return super().state_dict()
+            self.state.clear()
+            self.state.update(shown)
+            yield
         finally:
-            self.state = live
+            self.state.clear()
+            self.state.update(live)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -205,7 +231,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, dict(state_dict)) or state_dict
         loading.load(state_dict, self._groups(), self.state, self._inner, self._blanks)
-        self._consolidated = None
+        self._consolidated.clear()
+        self._calls["load_state_dict"] = True
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

@@ -86,6 +86,17 @@ class PartialGradient(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a part of the gradient of {self.part.name!r}>"
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """`module.to()` and `grad.data /= 2` assign it. Other values would be lost."""
+        if not (isinstance(value, PartialGradient) and value.part.name == self.part.name):
+            self.part.refuse("an assignment to .data")
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
     def __reduce_ex__(self, _protocol: Any) -> NoReturn:
         self.part.refuse("pickling")
 

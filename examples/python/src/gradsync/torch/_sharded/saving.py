@@ -1,5 +1,6 @@
 """The two forms of a sharded optimizer's saved state: this rank's shards, and the whole."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,24 @@ def sharded_entry(
         elif torch.is_tensor(value) and value.is_sparse:
             entry[key] = value.to_dense()
     return entry | ({UPDATED: bool(state)} if blanks.needs_mark(group, shard) else {})  # type: ignore[dict-item]
+
+
+@functools.cache
+def prepare_flattened_loads() -> None:
+    """With `flatten_optimizer_state_dict`, PyTorch loads only the keys that `optimizer.state` has.
+    That lacks the masters and all that has not been updated yet, and there is no hook for them."""
+    from torch.distributed.checkpoint import state_dict
+
+    unflatten = state_dict._unflatten_optim_state_dict
+
+    @functools.wraps(unflatten)
+    def with_saved_keys(optim: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(inner := getattr(optim, "optimizer", optim), "_showing_saved_state"):
+            return unflatten(optim, *args, **kwargs)
+        with inner._showing_saved_state():
+            return unflatten(optim, *args, **kwargs)
+
+    state_dict._unflatten_optim_state_dict = with_saved_keys
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from gradsync.errors import UsageError
+from gradsync.torch._main_grad import follow_values
 from gradsync.torch._sharded.partial import Part, PartialGradient
 from gradsync.torch._sharded.split import Split, nothing_of
 
@@ -32,7 +33,6 @@ class Shard:
         self.index = 0
         """Among the engine's parameters."""
         self._form = _form_of(parameter)
-        self._master_version: int | None = None
         self._master_is_set = False
         self.was_updated = False
         """On any rank, or else it was loaded."""
@@ -66,10 +66,8 @@ class Shard:
                 self.tensor.data = own
         elif not self._master_is_set:
             self._set_master(own)
-        elif self._master_version != self.parameter._version:
-            # A master that still rounds to its parameter may have been restored with it.
-            master = self.tensor.detach()
-            master.copy_(torch.where(master.to(own.dtype) == own, master, own))
+        else:
+            follow_values(self.tensor.detach(), own)
 
     def restart(self, master: torch.Tensor | None, was_updated: bool) -> None:
         """From a checkpoint, whose parameters may be loaded before or after this."""
@@ -79,15 +77,24 @@ class Shard:
 
     def _set_master(self, values: torch.Tensor) -> None:
         self.tensor.data = torch.empty_like(self.own, dtype=torch.float32).copy_(values)
-        self._master_is_set, self._master_version = True, None
+        self._master_is_set = True
 
-    def note_update(self) -> None:
-        self.was_updated, self._master_version = True, self.parameter._version
+    @property
+    def has_main_grad(self) -> bool:
+        engine = None if self.engine is None else self.engine()
+        return engine is not None and engine.options.main_grad
 
     def gradient(self) -> "torch.Tensor | Part | None":
         engine = None if self.engine is None else self.engine()
         shown: torch.Tensor | Part | None = self.parameter.grad
         if engine is not None and engine.options.main_grad:
+            if shown is not None:
+                raise UsageError(
+                    f"{self.name!r} has a .grad, but under main_grad=True a sharded optimizer "
+                    "reads the main grad. Leave .grad empty, and clip with the optimizer's "
+                    "clip_grad_norm_.",
+                    parameters=[self.name],
+                )
             shown = engine.sharded.part_of(self.index) or engine.handle.main_grad(self.index, False)
         part = shown.part if isinstance(shown, PartialGradient) else shown
         if isinstance(part, Part) and not (part.is_current and part.split == self.split):

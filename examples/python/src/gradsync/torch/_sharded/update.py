@@ -40,7 +40,7 @@ def update(
         raise
     torch.autograd.graph.increment_version([shard.parameter for shard in gradients])
     for shard in gradients:
-        shard.note_update()
+        shard.was_updated = True
 
 
 def _stages(shards: list[Shard]) -> list[list[Shard]]:
