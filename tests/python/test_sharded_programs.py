@@ -53,7 +53,7 @@ class ShardedProgram(Program):
         kind, settings = OPTIMIZERS[seed % 3]
         r.keeps_sparse = kind is not torch.optim.AdamW and ranks.DEVICE != "sim"
         super().__init__(r, seed, kinds)
-        self.sharded = seed % 2 == 0
+        self.sharded = (seed + seed // 12) % 2 == 0  # 24 seeds have each start with each kind
         self.optimizer = ShardedOptimizer(
             parameters_of(self.models),
             kind,
@@ -154,7 +154,8 @@ def test_any_program_trains_as_the_unsharded_twin_through_a_resharded_load(tmp_p
         rng, reports = random.Random(seed), []
         first = most - seed % most
         worlds = first, rng.choice([world for world in groups if world != first])
-        save_at, whole, folder = rng.randrange(STEPS), rng.random() < 0.5, tmp_path / str(seed)
+        save_at, folder = rng.randrange(STEPS), tmp_path / str(seed)
+        whole = seed.bit_count() % 2 == 0  # so that few seeds have both formats
         for phase, (world, steps) in enumerate(
             zip(worlds, [save_at, STEPS - save_at], strict=True)
         ):
