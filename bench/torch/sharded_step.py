@@ -160,7 +160,7 @@ def report_times(rounds: int) -> bool:
     best = min(medians[name] for name in PYTORCH) / medians[SHARDED]
     alone = medians["alone"] / medians[SHARDED]
     print(f"  Over {SHARDED}: PyTorch's best {best:.2f} (1.4 wanted), alone {alone:.2f} (1 wanted)")
-    return best >= 1.4 and alone >= 1
+    return bool(best >= 1.4 and alone >= 1)
 
 
 def main() -> int:

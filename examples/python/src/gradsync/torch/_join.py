@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -28,7 +29,8 @@ def _require_one_wrapper(engine: Engine) -> None:
 def prepare_join_for_shards() -> None:
     """A rank that runs out of data must release the listening ranks before `Join`'s own all-reduce,
     and `Join` has no hook there."""
-    enter, leave = Join.__enter__, Join.__exit__
+    enter: Callable[..., Any] = Join.__enter__
+    leave = Join.__exit__
 
     def sharding_engines(join: Join) -> list[Engine]:
         engines = (getattr(joinable, "_engine", None) for joinable in join._joinables)
@@ -48,7 +50,7 @@ def prepare_join_for_shards() -> None:
             engine.joined.release()
         return leave(join, kind, error, traceback)
 
-    Join.__enter__, Join.__exit__ = checked_enter, release_and_leave  # type: ignore[method-assign, assignment]
+    Join.__enter__, Join.__exit__ = checked_enter, release_and_leave  # type: ignore[method-assign]
 
 
 class Joining(JoinHook):

@@ -1,7 +1,7 @@
 """What stands in `.grad` when this rank has only a part of the gradient."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -140,7 +140,7 @@ class PartialGradient(torch.Tensor):
         return args[0] if isinstance(args[0], cls) else None
 
 
-_SCALINGS = {
+_SCALINGS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([aten.mul_, aten._foreach_mul_], torch.Tensor.mul_),
     **dict.fromkeys([aten.div_, aten._foreach_div_], torch.Tensor.div_),
 }

@@ -35,7 +35,7 @@ def sharded_entry(
             entry[key] = StateShard.of(name, whole, value, value, offsets)
         elif torch.is_tensor(value) and value.is_sparse:
             entry[key] = value.to_dense()
-    return entry | ({UPDATED: bool(state)} if blanks.needs_mark(group, shard) else {})  # type: ignore[dict-item]
+    return entry | ({UPDATED: bool(state)} if blanks.needs_mark(group, shard) else {})
 
 
 @functools.cache

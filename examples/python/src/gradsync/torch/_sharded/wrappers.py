@@ -92,7 +92,8 @@ class Wrappers:
             self.current()
         found: dict[Engine, list[Shard]] = {}
         for shard in self.shards.values():
-            if (engine := shard.engine and shard.engine()) is not None and not engine.closed:
+            engine = None if shard.engine is None else shard.engine()
+            if engine is not None and not engine.closed:
                 found.setdefault(engine, []).append(shard)
         return found
 
