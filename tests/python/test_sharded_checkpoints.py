@@ -6,9 +6,10 @@ import io
 import gradsync
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from gradsync.torch import ShardedOptimizer
-from ranks import D, Net, linear, mlp, on_ranks
+from gradsync.torch import DistributedDataParallel, ShardedOptimizer
+from ranks import D, Net, linear, loss, mlp, on_ranks
 from sharding import (
     Pair,
     assert_same_state,
@@ -87,6 +88,29 @@ def test_a_distributed_checkpoint_resumes_exactly_and_suits_the_stock_optimizer(
         pair.stock = stock
         pair.backward(2, True)
         pair.step()
+
+
+@on_ranks(2)
+def test_the_manuals_loop_saves_in_both_forms(r, tmp_path):
+    module, batches, folder = mlp(), [r.batch(0), r.batch(1)], tmp_path
+    model = DistributedDataParallel(module)
+    optimizer = ShardedOptimizer(model.parameters(), optim.AdamW, shard_gradients=True, lr=1e-3)
+    for x in batches:
+        optimizer.zero_grad()
+        loss(model(x)).backward()
+        optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+
+    optimizer.consolidate_state_dict(to=0)
+    if dist.get_rank() == 0:
+        torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / "shards")
+
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load(state, checkpoint_id=folder / "shards")
+    set_optimizer_state_dict(model, optimizer, state)
+    assert_same_state(consolidated(optimizer), torch.load(folder / "optimizer.pt"), 0)
 
 
 @on_ranks(2)
