@@ -3,6 +3,7 @@
 `time` lets the contenders take turns on two ranks, and fails unless the sharded step is 1.4 times
 as fast as PyTorch's best and no slower than one rank alone. `peak` gives each contender's peak
 memory, from processes of its own. `bytes` gives the bytes a parameter of bf16 training.
+`time` keeps all contenders in memory at once, which takes about 20 GB.
 """
 
 import argparse
