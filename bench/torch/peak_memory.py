@@ -2,11 +2,13 @@
 
 A peak is of the ranks' summed proportional set sizes, which count a shared page once, over what
 they were with the bare model. It covers wrapping and four steps. The sizes are read every 20 ms,
-and after each large gradient, while both ranks hold it. malloc has its default settings.
+and after each large gradient, while both ranks hold it. malloc has its default settings, and what
+it keeps differs from run to run, so the medians of several are compared.
 """
 
 import argparse
 import os
+import statistics
 import sys
 import threading
 from pathlib import Path
@@ -19,7 +21,7 @@ from synthetic import RANKS, Synthetic, on_ranks, read_shapes, require_mean, set
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
-NOISE = 1.05  # by which runs of one wrapper differ, as malloc keeps more or less
+NOISE = 1.05  # by which one wrapper's medians differ
 
 
 def proportional_mib(process: int) -> float:
@@ -82,14 +84,20 @@ def measure(device: torch.device, name: str, frozen: float, ours: bool) -> float
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", choices=set_names(), default="bert-base")
-    name = parser.parse_args().set
+    parser.add_argument("--runs", type=int, default=5)
+    options = parser.parse_args()
+    name = options.set
     size = sum(torch.Size(shape).numel() for shape in read_shapes(name)) * 4 / 2**20
     print(f"{name}: {size:.0f} MiB of parameters. Peak MiB a rank, on top of those:")
     more = False
     for frozen in (0.0, 0.99):
-        theirs, ours = (max(on_ranks(measure, name, frozen, which)) for which in (False, True))
-        print(f"  {frozen:4.0%} frozen: DDP {theirs:6.1f}, gradsync {ours:6.1f}", flush=True)
-        more |= ours > NOISE * theirs
+        medians = []
+        for label, ours in (("DDP", False), ("gradsync", True)):
+            peaks = [max(on_ranks(measure, name, frozen, ours)) for _ in range(options.runs)]
+            medians.append(statistics.median(peaks))
+            spread = f"{min(peaks):.1f} to {max(peaks):.1f}"
+            print(f"  {frozen:4.0%} frozen, {label}: {medians[-1]:.1f} ({spread})", flush=True)
+        more |= medians[1] > NOISE * medians[0]
     return int(more)
 
 

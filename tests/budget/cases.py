@@ -13,7 +13,16 @@ RANKS = (2, 8)
 NATIVE = "C++"
 WRAPPER = "PyTorch"
 FORMS = {
-    NATIVE: ("default", "main grad", "bf16 wire", "sharded", "optimizer", "by arrival", "unused", "late"),
+    NATIVE: (
+        "default",
+        "main grad",
+        "bf16 wire",
+        "sharded",
+        "optimizer",
+        "by arrival",
+        "unused",
+        "late",
+    ),
     WRAPPER: ("default", "main grad", "bf16 wire", "unused", "late"),
 }
 

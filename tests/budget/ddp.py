@@ -125,7 +125,7 @@ def parameter_shards(case: Case, rank: int) -> Iterator[Operation]:
 
 
 def clipped_update(case: Case, rank: int) -> Iterator[Operation]:
-    """The large passes of clip_grad_norm_ and a fused AdamW, in the fewest launches they can take."""
+    """The large passes of clip_grad_norm_ and a fused AdamW, in as few launches as they can."""
 
     def launches(size: int) -> int:
         return -(-size // (FP32 * CHUNK * CHUNKS_A_LAUNCH))

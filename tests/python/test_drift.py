@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from ranks import D, Net, linear, loss, mlp, on_ranks
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def train(r, model, steps, between=lambda step: None, lr=0.1, **how):
@@ -259,3 +260,19 @@ def test_noise_that_is_gone_before_master_weights_step_is_no_drift(r):
         for master, p in zip(masters, model.parameters(), strict=True):
             p.data.copy_(master)
     r.assert_same_bits(masters)
+
+
+@on_ranks(2)
+def test_a_dispatch_mode_does_not_see_the_check(r):
+    seen = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    model, x = r.wrap(linear()), r.batch(0)
+    with Noting():
+        model(x).sum().backward()
+    assert torch.ops.aten.addmm.default in seen
+    assert torch.ops.aten.clone.default not in seen

@@ -39,6 +39,17 @@ def test_micro_batches_are_summed_in_fp32(r):
     assert net.a.weight.main_grad is None
 
 
+@on_ranks(2)
+def test_stock_clipping_is_refused_where_it_would_miss_a_main_grad(r):
+    model = r.wrap(linear(), main_grad=True)
+    loss(model(r.batch(0))).backward()
+    with pytest.raises(gradsync.UsageError, match="would not clip the main grad of 'weight'"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    for parameter in model.parameters():
+        parameter.grad = parameter.main_grad.clone()
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1e-3) > 1e-3
+
+
 class Fused(torch.autograd.Function):
     """A linear layer that adds its weight's gradient to the main grad itself, like Megatron's."""
 

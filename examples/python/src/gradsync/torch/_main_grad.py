@@ -1,11 +1,13 @@
 """`param.main_grad`, and a way to step a stock optimizer with it."""
 
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad
 
 from gradsync.errors import UsageError
 
@@ -54,10 +56,28 @@ class _Attribute:
             raise AttributeError("main_grad")
 
 
+def _clip_unless_main_grads(
+    clip: Callable[..., None], parameters: list[nn.Parameter], *args: Any, **kwargs: Any
+) -> None:
+    for parameter in parameters:
+        owner = _owner_of(parameter) if parameter.grad is None else None
+        if owner is not None and owner[0].main_grad(owner[1]) is not None:
+            name = owner[0].names[owner[1]]
+            raise UsageError(
+                f"clip_grad_norm_ reads .grad, so it would not clip the main grad of {name!r}. Use "
+                "MasterWeights.step(optimizer, max_norm) or ShardedOptimizer.clip_grad_norm_.",
+                parameters=[name],
+            )
+    clip(parameters, *args, **kwargs)
+
+
 def provide(engine: "Engine") -> None:
     """Gives the engine's parameters their main grads."""
     if not isinstance(vars(nn.Parameter).get("main_grad"), _Attribute):
         nn.Parameter.main_grad = _Attribute()  # type: ignore[attr-defined]
+        # `clip_grad_norm_` looks this name up in each call, however it was itself imported.
+        names, key = vars(clip_grad), "_clip_grads_with_norm_"
+        names[key] = functools.partial(_clip_unless_main_grads, names[key])
     for key in [key for key, (ref, _) in _owners.items() if ref() is None]:
         del _owners[key]
     for index, parameter in enumerate(engine.parameters):

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
 #include <array>
@@ -86,6 +87,8 @@ class ParameterShares {
 
   /// A copy of each piece, whatever its order in memory. One that is not there is empty.
   [[nodiscard]] std::vector<at::Tensor> copy(std::size_t share) const {
+    // These operations are not the model's, so the user's dispatch modes must not see them.
+    const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
     std::vector<at::Tensor> copies;
     for (const Piece& piece : shares_[share]) {
       const at::Tensor& tensor = table_.entries()[piece.index].parameter.tensor();
