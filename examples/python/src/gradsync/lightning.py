@@ -24,7 +24,7 @@ class GradsyncStrategy(DDPStrategy):
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
         # The assignment renews Lightning's proxies, which imitate the optimizers' classes.
-        self.optimizers = shard(self.optimizers, self._ddp_kwargs)
+        self.optimizers: list[Optimizer] = shard(self.optimizers, self._ddp_kwargs)
 
     def teardown(self) -> None:
         keep_for_saving(self)

@@ -76,8 +76,8 @@ def provide(engine: "Engine") -> None:
     if not isinstance(vars(nn.Parameter).get("main_grad"), _Attribute):
         nn.Parameter.main_grad = _Attribute()  # type: ignore[attr-defined]
         # `clip_grad_norm_` looks this name up in each call, however it was itself imported.
-        names, key = vars(clip_grad), "_clip_grads_with_norm_"
-        names[key] = functools.partial(_clip_unless_main_grads, names[key])
+        names, name = vars(clip_grad), "_clip_grads_with_norm_"
+        names[name] = functools.partial(_clip_unless_main_grads, names[name])
     for key in [key for key, (ref, _) in _owners.items() if ref() is None]:
         del _owners[key]
     for index, parameter in enumerate(engine.parameters):
