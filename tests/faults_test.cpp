@@ -274,7 +274,8 @@ TEST_CASE("an interrupt ends a wait, and the peers learn of it") {
   std::latch interrupted(1);
   run_threads(2, [&](Threads end) {
     bool pressed = false;
-    Reducer reducer(letters(1), std::move(end), {.wait = {.interrupted = [&] { return pressed; }}});
+    Reducer reducer(letters(1), std::move(end),
+                    {.wait = {.deadline = Seconds(30), .interrupted = [&] { return pressed; }}});
     if (reducer.rank() == 0) {
       pressed = true;
       expect_error<AbortedError>([&] { reducer.finish(); }, {"interrupted"});

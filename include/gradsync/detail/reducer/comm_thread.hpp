@@ -74,14 +74,15 @@ class CommThread {
     return std::exchange(completed_, 0);
   }
 
-  /// Runs the jobs from `first` to `jobs`, and the conclusion, on the caller's thread. Each rank
+  /// Calls `run` here for the jobs from `first` to `jobs`, and for the conclusion. Each rank
   /// chooses its thread by itself, so both must round and flush subnormal numbers alike.
-  void run_rest(std::size_t first, std::size_t jobs) {
+  template <class Run>
+  void run_rest(std::size_t first, std::size_t jobs, Run run) const {
     std::fenv_t callers;
     std::fegetenv(&callers);
     std::fesetenv(&environment_);
-    for (std::size_t job = first; job < jobs; ++job) run_(job);
-    run_(conclusion);
+    for (std::size_t job = first; job < jobs; ++job) run(job);
+    run(conclusion);
     std::fesetenv(&callers);
   }
 

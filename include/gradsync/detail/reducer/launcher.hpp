@@ -131,7 +131,7 @@ class Launcher {
   /// failed.
   std::exception_ptr await_conclusion() {
     if (const auto done = std::exchange(taken_over_, std::nullopt); done && thread_) {
-      thread_->run_rest(*done, launched_);
+      thread_->run_rest(*done, launched_, [this](std::size_t job) { run(job); });
       channel_.throw_if_failed();
     } else {
       if (!thread_) run(CommThread::conclusion);
