@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-namespace {
+namespace flat_block {
 
 // Each of `layers` layers is y[i] = scale[i] * x[i] + shift[i].
 constexpr std::size_t layers = 3;
@@ -79,6 +79,6 @@ void train(gradsync::backend::Threads ranks) {
   if (reducer.rank() == 0) std::printf(" at first, and at most %.6f at the end\n", worst);
 }
 
-}  // namespace
+}  // namespace flat_block
 
-int main() { gradsync::run_threads(2, train); }
+int main() { gradsync::run_threads(2, flat_block::train); }

@@ -63,7 +63,7 @@ inline bool mentions(std::string_view text, std::string_view part) {
 
 /// Checks that `call` throws an `ErrorType` whose message has each of `parts`, and returns it.
 template <class ErrorType, class Call>
-ErrorType expect_error(Call call, std::initializer_list<std::string_view> parts = {}) {
+ErrorType expect_error(const Call& call, std::initializer_list<std::string_view> parts = {}) {
   try {
     call();
   } catch (const ErrorType& error) {

@@ -18,11 +18,11 @@ const std::array<WireCase, 4> wire_cases{{{[] { return wire::Any(wire::Plain());
                                           {[] { return wire::Any(wire::Fp16()); }, 7e-4},
                                           {[] { return wire::Any(wire::Int8()); }, 1.2e-2}}};
 
-/// The last is longer than a stripe and than a staging area, and none is a whole number of blocks.
-constexpr std::array<std::size_t, 3> counts{3, 1001, 70'001};
+/// The last spans several stripes and staging areas, and none is a whole number of blocks.
+constexpr std::array<std::size_t, 3> counts{3, 1001, 140'001};
 
 std::vector<float> gradient_of(int rank, ParamId id) {
-  std::mt19937 random(static_cast<unsigned>((rank * 10) + id));
+  std::mt19937 random((static_cast<ParamId>(rank) * counts.size()) + id);
   std::vector<float> values(counts[id]);
   for (float& value : values) value = std::uniform_real_distribution<float>(-1, 1)(random);
   return values;

@@ -45,6 +45,10 @@ GRADSYNC_INLINE void sum_into(const SumOperands& operands, std::size_t count, DT
     case Rounding::half_terms: return sum_as_half_blocks(operands, count, narrow_scale, false);
     case Rounding::half_blocks: return sum_as_half_blocks(operands, count, narrow_scale, true);
   }
+  if (operands.refill) return run_vectorized<PairSumLoop<true>>(operands, count, narrow_scale);
+  if (dtype == DType::f32 && operands.source_count == 2 && operands.targets.size() <= 2) {
+    return run_vectorized<PairSumLoop<false>>(operands, count, narrow_scale);
+  }
   visit_floating(dtype, [&]<class T>(T) {
     run_vectorized<SumLoop<T>>(operands, count, static_cast<Wide<T>>(scale));
   });

@@ -195,6 +195,34 @@ struct SumLoop {
   }
 };
 
+/// `SumLoop` for two fp32 sources and at most two targets, whose addresses stay in registers.
+template <bool refills>
+struct PairSumLoop {
+  GRADSYNC_HOST_INLINE static void run(SumOperands operands, std::size_t count, float scale) {
+    const void* const a = operands.source(0);
+    const void* const b = operands.source(1);
+    const void* const refill = operands.refill;
+    void* const to = operands.targets.front();
+    void* const also = operands.targets.back();
+    const auto element = [&](std::size_t i) __attribute__((always_inline)) {
+      const float sum = scaled<float>(load_at<float>(a, i) + load_at<float>(b, i), scale);
+      store_at(to, i, sum);
+      store_at(also, i, refills ? load_at<float>(refill, i) : sum);
+    };
+    std::size_t first = 0;
+    for (; first + block_length <= count; first += block_length) {
+      if constexpr (!refills) {  // the sources of a refill are in a cache
+        const std::size_t ahead = std::min(first + lead<float>, count - block_length);
+        prefetch<float, block_length>(a, ahead);
+        prefetch<float, block_length>(b, ahead);
+      }
+      GRADSYNC_INDEPENDENT
+      for (std::size_t k = 0; k < block_length; ++k) element(first + k);
+    }
+    for (; first < count; ++first) element(first);
+  }
+};
+
 template <class T>
 struct SquareLoop {
   /// It asks early for elements past `count`, up to `readable`.

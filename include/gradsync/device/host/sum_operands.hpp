@@ -14,6 +14,8 @@ struct SumOperands {
   std::size_t source_count = 0;
   std::size_t stride = 0;  ///< If not 0, source `k` is that many bytes times `k` past the first.
   Rounding rounding = Rounding::none;
+  /// Only with two fp32 sources and two targets: the second target gets these values, not the sum.
+  const void* refill = nullptr;
 
   [[nodiscard, gnu::always_inline]] const void* source(std::size_t k) const noexcept {
     return stride == 0 ? sources[k] : static_cast<const std::byte*>(sources[0]) + (k * stride);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -63,6 +64,11 @@ class StagedCollectives {
     // Small views share a round, and large ones take several.
     for (View rest : views) {
       while (rest.count > 0) {
+        if (bytes == 0 && size_ == 2 && rest.dtype == DType::f32 &&
+            rest.bytes() >= 2 * chunk_bytes) {
+          rest = reduce_whole_chunks(call, rest, scale, watch);
+          continue;
+        }
         const std::size_t count = std::min(rest.count, (chunk_bytes - bytes) / size_of(rest.dtype));
         bytes += runs_.emplace_back(rest.slice(0, count)).bytes();
         rest = rest.slice(count, rest.count - count);
@@ -141,6 +147,27 @@ class StagedCollectives {
     const BasicView<Void> slice = slice_of(view, bounds, rank);
     const std::size_t begin = std::min(offset, slice.count);
     return slice.slice(begin, std::min(count, slice.count - begin));
+  }
+
+  /// For two ranks, which swap their areas: the loop that sums the peer's chunk puts this rank's
+  /// next one in its place, so that both cross memory at once. Returns what is left of the view.
+  View reduce_whole_chunks(std::uint64_t call, View view, double scale, Watch& watch) {
+    constexpr std::size_t length = chunk_bytes / sizeof(float);
+    copy(areas_.next(), view.data, chunk_bytes);
+    while (view.count >= length) {
+      meet(areas_, call, watch);
+      const std::array<void*, 2> targets{view.data, areas_.of(1 - rank_)};
+      const std::array<const void*, 2> sources{targets[rank_ == 0 ? 0 : 1],
+                                               targets[rank_ == 0 ? 1 : 0]};
+      view = view.slice(length, view.count - length);
+      const bool more = view.count >= length;
+      sum_into({.targets = {targets.data(), more ? 2U : 1U},
+                .sources = sources.data(),
+                .source_count = 2,
+                .refill = more ? view.data : nullptr},
+               length, DType::f32, scale);
+    }
+    return view;
   }
 
   void reduce_runs(std::uint64_t call, std::size_t bytes, double scale, Watch& watch) {
