@@ -13,7 +13,10 @@ from ranks import assert_close, loss
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    """So that small models have tensors that are split, and several stages."""
+    """So that small models have tensors that are split, and several stages. Rank 0 gathers on a
+    thread, whatever the number of cores."""
+    gains = update._thread_gains
+    monkeypatch.setattr(update, "_thread_gains", lambda e: gains(e) or e.options.rank == 0)
     monkeypatch.setattr(split, "LEAST_SHARD", 4)
     monkeypatch.setattr(update, "STAGE", 50)
 

@@ -50,13 +50,14 @@ inline bool streams_slowly() noexcept {
 }
 #endif
 
-/// `memcpy`, for gradients.
-inline void copy_bytes(void* to, const void* from, std::size_t bytes) noexcept {
+/// `memcpy`, for gradients. With `streams`, it is a part of a copy that is too large for the cache.
+inline void copy_bytes(void* to, const void* from, std::size_t bytes,
+                       bool streams = false) noexcept {
   auto* target = static_cast<std::byte*>(to);
   const auto* source = static_cast<const std::byte*>(from);
   std::size_t done = 0;
 #ifdef __x86_64__
-  if (bytes >= streaming_bytes && best_isa() != Isa::portable) {
+  if (bytes >= (streams ? 4096 : streaming_bytes) && best_isa() != Isa::portable) {
     const std::size_t head = (64 - (reinterpret_cast<std::uintptr_t>(to) % 64)) % 64;
     const std::size_t lines = (bytes - head) / 64;
     std::memcpy(target, source, head);

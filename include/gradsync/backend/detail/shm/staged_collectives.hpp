@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "gradsync/backend/detail/shm/host_group.hpp"
+#include "gradsync/device/host/copy.hpp"
 
 namespace gradsync::detail {
 
@@ -104,7 +105,8 @@ class StagedCollectives {
       meet(areas_, call, watch);
       for (int r = 0; r < size_; ++r) {
         const View theirs = part(view, bounds, r, offset, stride);
-        if (r != rank_) copy(theirs.data, areas_.of(r), theirs.bytes());
+        if (r == rank_ || theirs.count == 0) continue;
+        copy_bytes(theirs.data, areas_.of(r), theirs.bytes(), view.bytes() >= least_streamed);
       }
     }
   }
@@ -122,6 +124,7 @@ class StagedCollectives {
  private:
   static constexpr std::size_t chunk_bytes = HostGroup::data_area_bytes;
   static constexpr std::size_t most_summed_alone = std::size_t{64} << 10U;
+  static constexpr std::size_t least_streamed = std::size_t{2} << 20U;
 
   void meet(StagingAreas& areas, std::uint64_t call, Watch& watch) {
     areas.advance();

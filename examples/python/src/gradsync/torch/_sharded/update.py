@@ -1,6 +1,10 @@
 """One update: each rank steps its shards, and the ranks gather the parameters."""
 
 import functools
+import os
+import socket
+import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,6 +14,7 @@ import torch
 from gradsync.torch._engine import Engine
 from gradsync.torch._sharded.inner import Group, Inner, States
 from gradsync.torch._sharded.partial import Part
+from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
 
 STAGE = 1 << 22  # elements that a rank updates before their gather starts
@@ -118,14 +123,28 @@ def _like(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     ).copy_(gradient)
 
 
+_is_on_one_host: "weakref.WeakKeyDictionary[Engine, bool]" = weakref.WeakKeyDictionary()
+
+
+def _thread_gains(engine: Engine) -> bool:
+    """Within a host a gather is copies, which need a spare core. Collective the first time."""
+    if engine not in _is_on_one_host:
+        host = zlib.crc32(socket.gethostname().encode())
+        hosts = Peers(engine).values_of(torch.tensor(host, dtype=torch.float64, device="cpu"))
+        _is_on_one_host[engine] = bool((hosts == host).all())
+    busy = engine.options.size * torch.get_num_threads()
+    return not _is_on_one_host[engine] or busy < (os.cpu_count() or 1)
+
+
 class _Gathers:
     """Runs each stage's gather beside the later updates: on a GPU's own stream, or on a thread."""
 
     def __init__(self, engine: Engine, stages: int) -> None:
         self._handle = engine.handle
         self._is_alone = engine.options.size == 1
-        self._has_thread = engine.device.type == "cpu" and stages > 1 and not self._is_alone
-        self._pool = ThreadPoolExecutor(1, "gradsync-gather") if self._has_thread else None
+        could_overlap = engine.device.type == "cpu" and stages > 1 and not self._is_alone
+        has_thread = could_overlap and _thread_gains(engine)
+        self._pool = ThreadPoolExecutor(1, "gradsync-gather") if has_thread else None
         self._started: list[Future[None]] = []
 
     def __enter__(self) -> Callable[[Sequence[Shard]], None]:
