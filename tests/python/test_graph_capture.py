@@ -128,8 +128,11 @@ def test_training_goes_on_after_a_capture_that_failed(r, fault):
 
     model, twin, _ = warmed_up(r, Net(forward, a=linear(), b=linear(), c=linear()))
     x, graph = r.batch(0), r.gpu.CUDAGraph()
-    with r.gpu.graph(graph), pytest.raises((gradsync.UsageError, BoomError)) as caught:
-        loss(model(x, fault if r.rank else None)).backward()
+    with r.gpu.graph(graph):
+        with pytest.raises((gradsync.UsageError, BoomError)) as caught:
+            loss(model(x, fault if r.rank else None)).backward()
+        # Autograd's thread may still be ending that pass. It runs this one only afterwards.
+        x.clone().requires_grad_().sum().backward()
     assert caught.type is BoomError or "must repeat" in str(caught.value)
     for step in range(2):
         r.step(model, twin, step)
