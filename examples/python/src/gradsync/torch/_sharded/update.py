@@ -4,7 +4,6 @@ import functools
 import os
 import socket
 import weakref
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -127,11 +126,10 @@ _is_on_one_host: "weakref.WeakKeyDictionary[Engine, bool]" = weakref.WeakKeyDict
 
 
 def _thread_gains(engine: Engine) -> bool:
-    """Within a host a gather is copies, which need a spare core. Collective the first time."""
+    """Whether gathering on a thread is faster. On one host a gather only copies memory, so the
+    thread needs a spare core. Collective the first time."""
     if engine not in _is_on_one_host:
-        host = zlib.crc32(socket.gethostname().encode())
-        hosts = Peers(engine).values_of(torch.tensor(host, dtype=torch.float64, device="cpu"))
-        _is_on_one_host[engine] = bool((hosts == host).all())
+        (_is_on_one_host[engine],) = Peers(engine).compare(socket.gethostname())
     busy = engine.options.size * torch.get_num_threads()
     return not _is_on_one_host[engine] or busy < (os.cpu_count() or 1)
 
