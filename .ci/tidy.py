@@ -32,6 +32,7 @@ NEED_TORCH = (
     "include/gradsync/adapters/torch",
     "include/gradsync/backend/c10d",
     "include/gradsync/backend/detail/c10d/",
+    "include/gradsync/elastic/c10d",
     "tests/libtorch/",
     "tests/python/",
 )

@@ -15,7 +15,7 @@ target_link_libraries(quickstart PRIVATE gradsync::gradsync)
 
 add_subdirectory(train)
 
-foreach(example flat_block flat_buffer processes replica_threads)
+foreach(example flat_block flat_buffer processes replica_threads survive)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE gradsync::compiled)
 endforeach()

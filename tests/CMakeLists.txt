@@ -41,7 +41,7 @@ function(gradsync_skip suite reason)
 endfunction()
 
 set(GRADSYNC_TEST_AREAS
-    "host;policies;optimizer;forked;c;mpi;cuda;budget;cuda_programs;benchmarking;examples;project" CACHE STRING
+    "host;policies;optimizer;elastic;forked;c;mpi;cuda;budget;cuda_programs;benchmarking;examples;project" CACHE STRING
     "The fragments of tests/cmake to build")
 foreach(area IN LISTS GRADSYNC_TEST_AREAS)
   include(cmake/${area}.cmake)

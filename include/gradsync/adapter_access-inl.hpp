@@ -63,4 +63,14 @@ GRADSYNC_INLINE void AdapterAccess::queue_deferred_work() {
   core_->capture().queue_deferred_work();
 }
 
+GRADSYNC_INLINE StepReport& detail::published_report(ReducerBase& reducer) noexcept {
+  return Access::core(reducer)->state().last_report();
+}
+
+GRADSYNC_INLINE bool detail::holds_gradients(ReducerBase& reducer) {
+  const ReducerCore::Lasting parts = Access::core(reducer)->lasting();
+  const auto lock = parts.state.lock();
+  return parts.state.phase() != Phase::idle || parts.local.any_carried();
+}
+
 }  // namespace gradsync

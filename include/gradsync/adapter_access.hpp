@@ -64,6 +64,14 @@ class AdapterAccess {
   std::shared_ptr<detail::ReducerCore> core_;
 };
 
+namespace detail {
+
+/// Between steps: what `ReducerBase::report` shows, for a reducer that takes another's place.
+StepReport& published_report(ReducerBase& reducer) noexcept;
+/// Whether a step has begun, or gradients carry over to the next. Another reducer would lack them.
+bool holds_gradients(ReducerBase& reducer);
+
+}  // namespace detail
 }  // namespace gradsync
 
 #ifndef GRADSYNC_COMPILED

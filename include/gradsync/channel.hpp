@@ -104,11 +104,11 @@ class Channel {
   }
   /// Throws if queued work has failed. `drain` waits for that work first.
   void check() {
-    guarded([&] { backend_.check(watch_); });
+    unless_deferred([&] { backend_.check(watch_); });
   }
   void drain() {
     if (size_ > 1) home_.refuse_if_forked();
-    guarded([&] { backend_.drain(watch_); });
+    unless_deferred([&] { backend_.drain(watch_); });
   }
 
   /// Collective. A `ResourceError` is this rank's alone, and leaves the channel usable.
@@ -220,6 +220,15 @@ class Channel {
     }
   }
 
+  template <class Call>
+  void unless_deferred(Call call) {
+    try {
+      guarded(call);
+    } catch (const Error&) {
+      if (!defers_failure_) throw;
+    }
+  }
+
   /// The exception in flight, with what this rank was doing.
   [[gnu::cold]] std::exception_ptr explained() {
     const Activity activity = watch_.activity();
@@ -297,6 +306,7 @@ class Channel {
   std::mutex mutex_;
   std::exception_ptr failure_;  ///< Written once, before `failed_`.
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> defers_failure_ = false;
   std::atomic<bool> reserved_ = false;
   std::atomic<std::thread::id> sender_;
 };
@@ -327,6 +337,17 @@ struct ChannelControl {
   /// Only a caller's thread may run `WaitOptions::interrupted`.
   static void set_on_caller_thread(Channel& channel, bool on) noexcept {
     channel.watch_.on_caller_thread_ = on;
+  }
+  /// For a job that may lose ranks: from now on only a collective and the end of a step throw the
+  /// channel's failure. So a backward pass runs to its end, and a result stays readable.
+  static void defer_failure(Channel& channel) noexcept { channel.defers_failure_ = true; }
+  static bool defers_failure(const Channel& channel) noexcept { return channel.defers_failure_; }
+  /// Whether a call that needs no peer must throw.
+  static bool stops_calls(const Channel& channel) noexcept {
+    return channel.failed() && !channel.defers_failure_;
+  }
+  static void throw_unless_deferred(const Channel& channel) {
+    if (stops_calls(channel)) channel.throw_if_failed();
   }
   /// Makes a wait that is going on, on any thread, throw `AbortedError`. Later waits do too.
   static void cancel(Channel& channel) noexcept { channel.watch_.cancelled_ = true; }

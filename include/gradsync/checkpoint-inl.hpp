@@ -18,4 +18,9 @@ GRADSYNC_INLINE void restore_state(ReducerBase& reducer, std::span<const std::by
       .restore(saved, what == Restore::all, stream);
 }
 
+GRADSYNC_INLINE std::vector<std::byte> detail::save_replicated_state(ReducerBase& reducer,
+                                                                     std::uint64_t step) {
+  return Checkpoint(Access::core(reducer)->lasting()).save_replicated(step);
+}
+
 }  // namespace gradsync

@@ -31,6 +31,14 @@ std::vector<std::byte> save_state(ReducerBase& reducer, Stream stream = {});
 void restore_state(ReducerBase& reducer, std::span<const std::byte> saved,
                    Restore what = Restore::all, Stream stream = {});
 
+namespace detail {
+
+/// What `Restore::replicated` takes, with `step` as the next step's number. It also works on a
+/// reducer that defers its failure, and has failed. A step's wire state is in it only after
+/// `AdapterAccess::queue_deferred_work`, which the caller runs for each step that counts.
+std::vector<std::byte> save_replicated_state(ReducerBase& reducer, std::uint64_t step);
+
+}  // namespace detail
 }  // namespace gradsync
 
 #ifndef GRADSYNC_COMPILED

@@ -168,6 +168,13 @@ GRADSYNC_INLINE std::string ReducerBase::explain() const {
   return detail::explain(report(), parameters());
 }
 
+GRADSYNC_INLINE void ReducerBase::require_fixed_ranks() const {
+  if (!detail::ChannelControl::defers_failure(core_->channel())) return;
+  throw UsageError(
+      "join cannot be used on an Elastic's reducer, since the ranks must agree on each step. A "
+      "rank without data calls set_weight(0), and then finish on the Elastic.");
+}
+
 GRADSYNC_INLINE int ReducerBase::last_rank_with_data() const noexcept {
   return core_->protocol().last_rank_with_data();
 }

@@ -128,6 +128,7 @@ class ReducerBase {
   /// its replica equal. Returns a rank that had data last, from which to broadcast otherwise.
   template <class OnStep>
   int join(OnStep on_step, Joined as = Joined::excluded, Stream stream = {}) {
+    require_fixed_ranks();
     for (;;) {
       start_joined(as, stream);
       const StepReport& report = wait(stream);
@@ -206,6 +207,7 @@ class ReducerBase {
 
  private:
   friend struct detail::Access;
+  void require_fixed_ranks() const;
   [[nodiscard]] int last_rank_with_data() const noexcept;
 
   std::shared_ptr<detail::ReducerCore> core_;

@@ -37,6 +37,7 @@ function(expect_output example pattern)
 endfunction()
 
 expect_output(quickstart "weight: 1.5, head: absent")
+expect_output(survive "weights: 1.000, 1.000, 1.000")
 expect_output(flat_block "loss 2 at first, and at most 0.000000 at the end")
 expect_output(flat_buffer "y = 3.000 x . 2.000, with overlap")
 expect_output(processes "^mean: 1.5")

@@ -23,16 +23,19 @@ BELOW = {
     "top": COMMUNICATION | POLICIES | INSIDE | {"detail/optimizer"},
     # An adapter reaches a reducer only as a user's would, so not through detail/reducer.
     "adapters": COMMUNICATION | POLICIES | {"detail/buffers", "top"},
-    "c_api": COMMUNICATION | POLICIES | {"top", "adapters"},
+    "elastic": COMMUNICATION | POLICIES | {"top"},
+    "c_api": COMMUNICATION | POLICIES | {"top", "adapters", "elastic"},
     "benchmarking": COMMUNICATION | POLICIES | {"top"},
     "testing": COMMUNICATION | POLICIES | {"top"},
 }
-SYSTEM = r"(sys|linux|net)/|(netdb|unistd|fcntl|sched|signal|poll|pthread|cpuid)\.h|\w+intrin\.h"
+SYSTEM = (
+    r"(sys|linux|net)/|(netdb|ifaddrs|unistd|fcntl|sched|signal|poll|pthread|cpuid)\.h|\w+intrin\.h"
+)
 C_LIBRARY = r"c_api/(optional_backends|library)-inl"
 # The headers that may reach each library, directly or through another header.
 THIRD_PARTY = {
     r"mpi\.h": r"backend/(mpi\.hpp|detail/mpi/)|benchmarking/|" + C_LIBRARY,
-    r"gloo/": r"backend/(gloo\.hpp|detail/gloo/standalone/)|" + C_LIBRARY,
+    r"gloo/": r"(backend|elastic)/(gloo\.hpp|detail/gloo/standalone/)|" + C_LIBRARY,
     r"nccl\.h": r"(backend|c_api|benchmarking)/(detail/)?nccl",
     r"benchmark/": r"benchmarking/",
     r"cuda\w*\.h|cub/|nvtx3/": (
@@ -40,7 +43,7 @@ THIRD_PARTY = {
     ),
     r"thrust/": r"adapters/thrust",
     r"dlpack/": r"adapters/dlpack",
-    r"(torch|ATen|c10)/": r"adapters/torch|backend/(detail/)?c10d",
+    r"(torch|ATen|c10)/": r"adapters/torch|(backend|elastic)/(detail/)?c10d",
     SYSTEM: r"(?!core|detail/(util|plan))",
 }
 STANDARD = r"([a-z_]+|std(def|int)\.h)$"
@@ -49,8 +52,8 @@ STANDARD = r"([a-z_]+|std(def|int)\.h)$"
 def layer(header: str) -> str:
     if header == "version.hpp":
         return "core"
-    if header == "c_api.h":
-        return "c_api"
+    if header in ("c_api.h", "elastic.hpp"):
+        return header.partition(".")[0]
     if header == "channel.hpp":
         return "detail/comm"
     if header.startswith("detail/"):

@@ -89,4 +89,15 @@ struct AbortedError : Error {
   using Error::Error;
 };
 
+/// A member of a job that may lose ranks cannot go on: too few are left, it was voted out, or the
+/// store does not answer. Its parameters are those of a step that counted.
+struct MembershipError : Error {
+  using Error::Error;
+};
+
+/// This rank could not start or join such a job. It has none of the job's state.
+struct JoinError : Error {
+  using Error::Error;
+};
+
 }  // namespace gradsync

@@ -15,6 +15,11 @@ namespace gradsync::detail {
 /// Collective: checks a rule, and that all ranks have one of the same form.
 inline UpdateRule agreed_rule(UpdateRule rule, ReducerCore& reducer, Stream stream) {
   const auto lock = reducer.state().enter("building an optimizer", Phase::idle);
+  if (ChannelControl::defers_failure(reducer.channel())) {
+    throw UsageError(
+        "a ShardedOptimizer's state would be lost with a rank, so it cannot run on the reducer of "
+        "an Elastic. Keep the whole optimizer on each rank.");
+  }
   const Model& model = reducer.model();
   reducer.state().label("building the optimizer");
   run_or_throw_on_all(reducer.channel(), [&] {

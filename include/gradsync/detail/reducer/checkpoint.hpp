@@ -35,6 +35,20 @@ class Checkpoint {
     return bytes;
   }
 
+  /// What `Restore::replicated` takes, as of `step`. The reducer may have failed in mid-step. Wire
+  /// state that is not committed yet is left out, since it may be of a step that does not count.
+  std::vector<std::byte> save_replicated(std::uint64_t step) {
+    const auto lock = parts_.state.lock();
+    channel_.drain();
+    SavedState saved = describe();
+    saved.step = step;
+    for (SavedParameter& one : saved.parameters) {
+      one.residual = {};
+      if (!one.state_shape.replicated) one.state = {};
+    }
+    return StateWriter::encode(saved, channel_.device(), channel_.stream());
+  }
+
   /// Collective. With `own`, it also takes what belongs to the rank that saved.
   void restore(std::span<const std::byte> bytes, bool own, Stream stream) {
     const auto lock = parts_.state.enter("restore_state", Phase::idle);
@@ -47,7 +61,7 @@ class Checkpoint {
       saved = StateReader::decode(bytes);
       check_origin(saved, own);
       saved.parameters = by_id(std::move(saved.parameters));
-      check_contents(saved);
+      check_contents(saved, own);
     });
     require_one_save(saved);
     channel_.fail_if_throws([&] {
@@ -129,7 +143,7 @@ class Checkpoint {
     return result;
   }
 
-  void check_contents(const SavedState& saved) const {
+  void check_contents(const SavedState& saved, bool own) const {
     Declaration::check_loss_scale(same_bits<double>(saved.loss_scale));
     std::vector<bool> planned(model_.size());
     std::vector<bool> forecast(model_.size());
@@ -148,8 +162,8 @@ class Checkpoint {
         refuse<UsageError>(model_[id], "has ", state_text(shape),
                            " in this wire, but was saved with ", state_text(one.state_shape), ".");
       }
-      if (one.residual.count !=
-          (has_residual(id, one.frozen) ? model_.count(id) * sizeof(float) : 0)) {
+      const std::size_t bytes = has_residual(id, one.frozen) ? model_.count(id) * sizeof(float) : 0;
+      if (one.residual.count != bytes && (own || one.residual.count != 0)) {
         refuse<UsageError>(model_[id], "was saved with ", one.residual.count,
                            " bytes of residual, which does not suit this wire's error_feedback.");
       }
@@ -214,7 +228,7 @@ class Checkpoint {
       const SavedParameter& one = saved.parameters[id];
       const bool take_state = one.state.count > 0 && (own || one.state_shape.replicated);
       if (states.has(id)) states.assign(id, take_state ? one.state.data : nullptr);
-      if (one.residual.count == 0) continue;
+      if (!has_residual(id, one.frozen)) continue;
       const View residual = memory_.residuals()->view(id);
       if (own) {
         channel_.device().write(residual, one.residual.data, channel_.stream());

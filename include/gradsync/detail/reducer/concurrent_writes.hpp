@@ -49,9 +49,10 @@ class ConcurrentWrites {
     const auto step_is_over = [&] {
       return state_.phase() != Phase::open || state_.step() != step;
     };
-    const bool in_time =
-        await(lock, [&] { return channel_.failed() || step_is_over() || !gradient.leased(); });
-    channel_.throw_if_failed();
+    const bool in_time = await(lock, [&] {
+      return ChannelControl::stops_calls(channel_) || step_is_over() || !gradient.leased();
+    });
+    ChannelControl::throw_unless_deferred(channel_);
     if (!in_time) {
       state_.misuse(id, "has a slot that another thread has kept open past the deadline.");
     }

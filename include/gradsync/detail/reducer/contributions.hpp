@@ -83,7 +83,7 @@ class Contributions {
   void drop_slot(const Lease& lease, bool by_exception) noexcept {
     const Lock lock = state_.lock();
     writes_.notify();
-    if (channel_.failed() || !is_current(lease)) return;
+    if (ChannelControl::stops_calls(channel_) || !is_current(lease)) return;
     local_.end_write(lease, false);
     if (by_exception && !lease.overwrite) state_.set_spoiled(true);
   }

@@ -132,11 +132,11 @@ class Launcher {
   std::exception_ptr await_conclusion() {
     if (const auto done = std::exchange(taken_over_, std::nullopt); done && thread_) {
       thread_->run_rest(*done, launched_, [this](std::size_t job) { run(job); });
-      channel_.throw_if_failed();
     } else {
       if (!thread_) run(CommThread::conclusion);
       await_thread();
     }
+    channel_.throw_if_failed();
     launched_ = cursor_ = 0;
     ChannelControl::set_reserved(channel_, false);
     return std::exchange(rejection_, nullptr);
@@ -162,7 +162,7 @@ class Launcher {
       channel_.fail(std::current_exception());
       throw;
     }
-    channel_.throw_if_failed();
+    ChannelControl::throw_unless_deferred(channel_);
   }
 
   /// Ends the communication thread without waiting for any peer.
@@ -184,7 +184,7 @@ class Launcher {
     local_.launch(schedule_.plan()[index]);
     if (!thread_) {
       run(job);
-      channel_.throw_if_failed();
+      ChannelControl::throw_unless_deferred(channel_);
     }
   }
 

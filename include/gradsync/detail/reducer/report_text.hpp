@@ -17,6 +17,7 @@ inline std::string outcome_text(const StepReport& report) {
     case Outcome::rejected: return "rejected";
     case Outcome::abandoned: break;
   }
+  if (report.abandoned_by.empty()) return "abandoned";
   return cat("abandoned by ", rank_list(report.abandoned_by));
 }
 

@@ -49,7 +49,7 @@ class StepState {
 
   /// Throws if the reducer has failed or the step is past `latest`.
   void admit(const char* call, Phase latest) const {
-    channel_.throw_if_failed();
+    throw_if_failed(latest);
     if (phase_ > latest) throw UsageError(out_of_order(call), {step()});
   }
 
@@ -63,7 +63,7 @@ class StepState {
   /// Also throws unless `id` is a parameter's.
   Lock enter(ParamId id, const char* call, Phase latest) {
     Lock held = lock();
-    channel_.throw_if_failed();
+    throw_if_failed(latest);
     if (id >= model_.size()) {
       throw UsageError(cat(call, " was given parameter ", id, ", but there are only ",
                            model_.size(), " parameters."),
@@ -84,6 +84,7 @@ class StepState {
   /// The report that the current step fills in, and the one that the caller sees.
   [[nodiscard]] StepReport& report() noexcept { return report_; }
   [[nodiscard]] const StepReport& last_report() const noexcept { return last_report_; }
+  [[nodiscard]] StepReport& last_report() noexcept { return last_report_; }
 
   /// Between steps: labels the next collectives with the last step, if there has been one.
   void label(const char* what) noexcept {
@@ -145,6 +146,11 @@ class StepState {
   }
 
  private:
+  /// A step that has failed never ends, so a deferred failure is why a call is out of order.
+  void throw_if_failed(Phase latest) const {
+    phase_ > latest ? channel_.throw_if_failed() : ChannelControl::throw_unless_deferred(channel_);
+  }
+
   [[nodiscard, gnu::cold]] std::string out_of_order(const char* call) const {
     if (phase_ == Phase::updating) return cat(call, " was called from an optimizer's update.");
     return phase_ == Phase::finishing

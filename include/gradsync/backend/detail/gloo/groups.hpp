@@ -112,7 +112,7 @@ class GlooGroups {
     require_idle();
     const GlooWork work = start(*gloo_->worker);
     await(watch, work.ends_within);
-    if (const auto failure = work.failure()) explain(*failure);
+    if (const auto failure = work.failure()) explain(*failure, watch);
   }
 
   /// ORs `words` over all ranks, in ceil(log2 N) rounds.
@@ -121,7 +121,7 @@ class GlooGroups {
     Dissemination& exchange = gloo_->dissemination;
     exchange.start(group(everyone_, watch), words, *gloo_->worker);
     await_worker(watch);
-    if (const auto& failure = exchange.failure()) explain(*failure);
+    if (const auto& failure = exchange.failure()) explain(*failure, watch);
     std::ranges::copy(exchange.result(), words.begin());
   }
 
@@ -200,7 +200,7 @@ class GlooGroups {
     } catch (...) {
       keys->cancel();
       // A peer that failed just after it had connected may be the cause.
-      if (!ends_within_ && made->group) await_notice(Seconds(1));
+      if (!ends_within_ && made->group) await_notice(Seconds(1), watch);
       throw;
     }
     if (made->notices) notices_ = std::move(made->notices);
@@ -255,9 +255,16 @@ class GlooGroups {
     if (sign_ins_ && !notices_) sign_ins_->check_processes();
   }
 
-  void await_notice(Seconds limit) {
-    for (const auto start = Clock::now(); check_notices(), Clock::now() - start < limit;)
+  /// After a failure. A peer that was killed leaves no notice, so an interrupt ends the wait.
+  void await_notice(Seconds limit, Watch& watch) {
+    for (const auto start = Clock::now(); check_notices(), Clock::now() - start < limit;) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      try {
+        watch.check();
+      } catch (const TimeoutError&) {
+        // The failure came first.
+      }
+    }
   }
 
   void require_idle() const {
@@ -265,8 +272,8 @@ class GlooGroups {
   }
 
   /// Throws for work that Gloo has failed, which it does when a connection closes.
-  [[noreturn]] void explain(const std::string& cause) {
-    await_notice(Seconds(rendezvous_ ? 1 : 0));
+  [[noreturn]] void explain(const std::string& cause, Watch& watch) {
+    await_notice(Seconds(rendezvous_ ? 1 : 0), watch);
     for (int attempt = 0; attempt < 10; ++attempt) {
       if (const auto peer = notices_->vanished()) {
         throw Departure(*peer, cat("it went away without a word (Connection closed by peer). Look "
@@ -274,7 +281,7 @@ class GlooGroups {
                                    rank_, " saw: ", cause))
             .error();
       }
-      await_notice(Seconds(0.05));
+      await_notice(Seconds(0.05), watch);
     }
     notices_->check(~std::uint64_t{0});
     throw_gloo_error(library_.name, cause);

@@ -17,7 +17,7 @@
 #include "gradsync/backend/detail/gloo/library.hpp"
 #include "gradsync/backend/detail/gloo/shortage.hpp"
 #include "gradsync/backend/detail/gloo/sign_ins.hpp"
-#include "gradsync/backend/detail/gloo/store_thread.hpp"
+#include "gradsync/backend/detail/store_thread.hpp"
 
 namespace gradsync::detail {
 
