@@ -58,7 +58,9 @@ enum {
   GRADSYNC_ERROR_PEER = -8,             /**< Another rank failed or left. */
   GRADSYNC_ERROR_BACKEND = -9,          /**< MPI, Gloo, NCCL, a callback or the system failed. */
   GRADSYNC_ERROR_ABORTED = -10,         /**< This rank gave up, or was interrupted. */
-  GRADSYNC_ERROR_OTHER = -11            /**< Anything else that the C++ library threw. */
+  GRADSYNC_ERROR_OTHER = -11,           /**< Anything else that the C++ library threw. */
+  GRADSYNC_ERROR_MEMBERSHIP = -12,      /**< This rank cannot go on in a job that may lose ranks. */
+  GRADSYNC_ERROR_JOIN = -13             /**< It could not start or join one, and lacks its state. */
 };
 
 typedef struct gradsync_error {
@@ -577,6 +579,91 @@ gradsync_status gradsync_get_metric(const gradsync_reducer* reducer, size_t inde
  */
 gradsync_status gradsync_explain(gradsync_reducer* reducer, const char** text);
 gradsync_status gradsync_trace_json(gradsync_reducer* reducer, const char** json);
+
+/* ---- Losing ranks, and taking them in. docs/losing-ranks.md has the rules. ---- */
+
+/** The way into a job that starts when ranks 0 to `size - 1` have come. Threads may share one, and
+ * it may be destroyed once their `gradsync_elastic`s are built. */
+typedef struct gradsync_elastic_group gradsync_elastic_group;
+
+/** For threads of the caller's. A rank counts as dead once its `gradsync_elastic` is destroyed. */
+gradsync_status gradsync_elastic_threads(int size, gradsync_elastic_group** group);
+/** For processes, over Gloo, and with `shared_memory` over that within a host. All ranks must see
+ * `folder`, which serves one job at a time. `network_interface` may be NULL. */
+gradsync_status gradsync_elastic_gloo(int size, const char* folder, const char* network_interface,
+                                      int shared_memory, gradsync_elastic_group** group);
+void gradsync_elastic_group_destroy(gradsync_elastic_group* group);
+
+/** Memory that is equal on all ranks between two steps, such as an optimizer's moments. A rank that
+ * joins gets it from a live one. It must stay where it is. `gradsync_reducer_create` ignores it. */
+gradsync_status gradsync_model_add_state(gradsync_model* model, const char* name,
+                                         const gradsync_view* values);
+
+/** The job's ranks since their last change. They keep their original numbers, and ascend. The
+ * arrays are valid until the next change. */
+typedef struct gradsync_membership {
+  size_t struct_size;
+  uint64_t generation; /**< It rises with each change. */
+  uint64_t step;       /**< The first step of these ranks. */
+  const int* ranks;
+  size_t rank_count;
+  const int* lost;
+  size_t lost_count;
+  const int* joined;
+  size_t joined_count;
+} gradsync_membership;
+
+/** The callbacks run on the calling thread, and must not use the handle or its reducer. */
+typedef struct gradsync_elastic_options {
+  size_t struct_size;
+  int rank;      /**< One that joins a running job may be the group's `size` or above. */
+  int min_ranks; /**< With fewer the job stops. The default is 1. */
+  /** Nonzero if it replaces a process that has ended: if the job has finished meanwhile, it
+   * then waits 10 s at most for a new one. */
+  int64_t restarted;
+  uint64_t first_step; /**< Of a new job that starts from a checkpoint. Rank 0's counts. */
+  /** For NCCL on the calling thread's current GPU, with none of `host`, `communicator` and
+   * `id_file` set. NULL for host memory. */
+  const gradsync_nccl_options* nccl;
+  /** Both or neither, for state of no fixed size: a live rank's `save` gives a newcomer's `load`
+   * its bytes, which are copied when it returns. A nonzero result ends this rank's membership. */
+  int (*save)(void* context, const void** saved, size_t* bytes);
+  int (*load)(void* context, const void* saved, size_t bytes);
+  /** Called on every member after each change, and for its first membership. */
+  void (*on_change)(void* context, const gradsync_membership* membership);
+  void* context; /**< For those three. */
+} gradsync_elastic_options;
+
+/** A reducer whose job goes on when a rank is lost. Its calls come from one thread at a time. After
+ * an error that ends its membership, those that begin or end a step return the same error. */
+typedef struct gradsync_elastic gradsync_elastic;
+
+/** Waits until all ranks have come, or until a running job has admitted this one and has given it
+ * its state. The parameters need their `data`. `elastic_options` is not NULL. */
+gradsync_status gradsync_elastic_create(const gradsync_elastic_group* group,
+                                        const gradsync_model* model,
+                                        const gradsync_options* options,
+                                        const gradsync_elastic_options* elastic_options,
+                                        gradsync_elastic** elastic);
+/** Leaves the job, which goes on without this rank. */
+void gradsync_elastic_destroy(gradsync_elastic* elastic);
+
+/** For contributions and gradients, until `elastic` is destroyed. NULL for NULL. It refuses to end
+ * a step, and destroying it does nothing. Each change of membership voids the pointers that it has
+ * given out, the block's included, and the places of `gradsync_place`. */
+gradsync_reducer* gradsync_elastic_reducer(gradsync_elastic* elastic);
+gradsync_status gradsync_elastic_membership(const gradsync_elastic* elastic,
+                                            gradsync_membership* membership);
+
+/** At the top of each iteration, with the last update queued on `stream` and the gradients cleared:
+ * admits the ranks that wait to join, and gives the step's number. */
+gradsync_status gradsync_elastic_begin_step(gradsync_elastic* elastic, void* stream,
+                                            uint64_t* step);
+/** Like `gradsync_finish`, but it waits for a GPU and for the ranks to agree that the step counts.
+ * `*has_gradients` is the same on every survivor, and 0 for a step that a lost rank has cost. */
+gradsync_status gradsync_elastic_finish(gradsync_elastic* elastic, void* stream,
+                                        int* has_gradients);
+gradsync_status gradsync_elastic_abandon(gradsync_elastic* elastic, void* stream);
 
 /* NOLINTEND(modernize-use-using) */
 

@@ -119,6 +119,15 @@ struct Reducer {
   gradsync_reducer* handle = nullptr;
 };
 
+struct ElasticGroup {
+  explicit ElasticGroup(int threads) { OK(gradsync_elastic_threads(threads, &handle)); }
+  ElasticGroup(const ElasticGroup&) = delete;
+  ~ElasticGroup() { gradsync_elastic_group_destroy(handle); }
+  operator gradsync_elastic_group*() const { return handle; }
+
+  gradsync_elastic_group* handle = nullptr;
+};
+
 /// One step on a new reducer. Returns 0 if it gives the mean, for ranks that cannot use CHECK.
 inline int mean_of_ranks(gradsync_backend* backend,
                          const gradsync_options& options = sized<gradsync_options>()) {

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "c_api/calls.hpp"
 #include "support/gpu.hpp"
@@ -96,6 +97,55 @@ TEST_CASE("simulated NCCL takes its ranks from a host backend, a file or a commu
       });
     });
   }
+}
+
+/// Runs steps until the job has had both ranks for two.
+void join_on_gpu(gradsync_elastic_group* group, int rank) {
+  gpu::ok(cudaSetDevice(rank));
+  const gpu::Queue queue;
+  void* stream = queue.handle.get();
+  const gpu::Tensor values(gpu::Values(width, 3 + rank), gradsync::DType::f32);
+  const gpu::Tensor moments(gpu::Values(width, 7 + rank), gradsync::DType::f32);
+  gradsync_parameter parameter = tensor("a");
+  parameter.data = values.view.data;
+  const Model model{parameter};
+  const gradsync_view state{sizeof state, moments.view.data, width, GRADSYNC_F32, 1};
+  OK(gradsync_model_add_state(model.handle, "moments", &state));
+  auto nccl = sized<gradsync_nccl_options>();
+  auto options = sized<gradsync_elastic_options>();
+  options.rank = rank;
+  options.nccl = &nccl;
+  gradsync_elastic* job = nullptr;
+  OK(gradsync_elastic_create(group, model.handle, nullptr, &options, &job));
+  gradsync_reducer* reducer = gradsync_elastic_reducer(job);
+
+  const gpu::Tensor gradient(gpu::Values(width, 2 * rank), gradsync::DType::f32);
+  for (int together = 0; job != nullptr && together < 2;) {
+    std::uint64_t step = 0;
+    int has_gradients = 0;
+    OK(gradsync_elastic_begin_step(job, stream, &step));
+    OK(gradsync_add(reducer, 0, gradient.view.data, width, GRADSYNC_F32, stream));
+    OK(gradsync_elastic_finish(job, stream, &has_gradients));
+    auto mean = sized<gradsync_view>();
+    OK(gradsync_gradient(reducer, 0, &mean));
+    CHECK(mean.on_gpu == 1);
+    if (has_gradients == 0) break;
+    together += gradsync_size(reducer) - 1;
+    CHECK(gpu::values_of({mean.data, width, gradsync::DType::f32, gradsync::Memory::cuda}, queue) ==
+          gpu::Values(width, gradsync_size(reducer) - 1));
+    OK(gradsync_clear(reducer, stream));
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  CHECK(gpu::values_of(values.view, queue) == gpu::Values(width, 3));
+  CHECK(gpu::values_of(moments.view, queue) == gpu::Values(width, 7));
+  gradsync_elastic_destroy(job);
+}
+
+TEST_CASE("a rank joins a job on simulated GPUs, and gets its state in device memory") {
+  gpu::once([] {
+    const ElasticGroup group(1);
+    on_threads(2, [&](gradsync_backend* /*unused*/, int rank) { join_on_gpu(group, rank); });
+  });
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 # The C interface: its functions, the installed library with the C example, and the Python caller.
 
 gradsync_test(c_api_tests LABELS c LIBRARIES gradsync::c_static SOURCES
-              c_api/backends_test.cpp c_api/errors_test.cpp c_api/optimizer_test.cpp c_api/step_test.cpp)
+              c_api/backends_test.cpp c_api/elastic_test.cpp c_api/errors_test.cpp
+              c_api/optimizer_test.cpp c_api/step_test.cpp)
 target_compile_options(c_api_tests PRIVATE -O0)  # it takes longer to compile than to run
 
 # The library's CUDA file, built by the host compiler against the simulated runtime.

@@ -77,6 +77,8 @@ GRADSYNC_C_STRUCT(gradsync_bucket_report, held_by)
 GRADSYNC_C_STRUCT(gradsync_adamw_options, parameter_count)
 GRADSYNC_C_STRUCT(gradsync_rule, fused)
 GRADSYNC_C_STRUCT(gradsync_update_options, loss_scale)
+GRADSYNC_C_STRUCT(gradsync_membership, joined_count)
+GRADSYNC_C_STRUCT(gradsync_elastic_options, context)
 #undef GRADSYNC_C_STRUCT
 
 /// The `struct_size` of a caller's struct, if it is one that a release can have.

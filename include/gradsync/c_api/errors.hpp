@@ -65,6 +65,8 @@ class LastError {
     classify<PeerError>(error, GRADSYNC_ERROR_PEER);
     classify<BackendError>(error, GRADSYNC_ERROR_BACKEND);
     classify<AbortedError>(error, GRADSYNC_ERROR_ABORTED);
+    classify<MembershipError>(error, GRADSYNC_ERROR_MEMBERSHIP);
+    classify<JoinError>(error, GRADSYNC_ERROR_JOIN);
     shown_.message = error.what();
     if (const auto step = error.step()) shown_.step = static_cast<std::int64_t>(*step);
     shown_.ranks = error.ranks().data();

@@ -27,6 +27,12 @@ constexpr HandleKind kind_of(const gradsync_reducer* /*any*/) noexcept {
 constexpr HandleKind kind_of(const gradsync_optimizer* /*any*/) noexcept {
   return {"gradsync_optimizer", 0x9d3c'51e7'b24a'6f04};
 }
+constexpr HandleKind kind_of(const gradsync_elastic_group* /*any*/) noexcept {
+  return {"gradsync_elastic_group", 0x9d3c'51e7'b24a'6f05};
+}
+constexpr HandleKind kind_of(const gradsync_elastic* /*any*/) noexcept {
+  return {"gradsync_elastic", 0x9d3c'51e7'b24a'6f06};
+}
 
 /// False for NULL, and for a pointer to anything else.
 template <class Handle>

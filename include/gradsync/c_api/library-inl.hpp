@@ -4,6 +4,7 @@
 // GRADSYNC_C_GLOO and GRADSYNC_C_NCCL as 0 or 1.
 
 #include "gradsync/c_api/backends-inl.hpp"
+#include "gradsync/c_api/elastic-inl.hpp"
 #include "gradsync/c_api/optimizer-inl.hpp"
 #include "gradsync/c_api/optional_backends-inl.hpp"
 #include "gradsync/c_api/report-inl.hpp"

@@ -9,6 +9,7 @@
 #include "gradsync/adapters/layers.hpp"
 #include "gradsync/c_api/arguments.hpp"
 #include "gradsync/core/metric.hpp"
+#include "gradsync/elastic/options.hpp"
 #include "gradsync/precision/any.hpp"
 
 /// What a C caller has said of its model. The reducer checks the rest, on every rank.
@@ -66,6 +67,7 @@ struct gradsync_model {
   std::uint64_t tag = gradsync::detail::c::kind_of(this).tag;
   std::vector<std::vector<gradsync::ParamId>> groups;
   std::vector<gradsync::Metric> metrics;
+  std::vector<gradsync::ReplicatedState> state;
 
  private:
   struct Entry {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -18,8 +19,10 @@ namespace gradsync::detail::c {
 /// other reducers.
 class OpenSlots {
  public:
-  explicit OpenSlots(ReducerBase& reducer)
-      : reducer_(reducer), entries_(reducer.parameters().size()) {}
+  explicit OpenSlots(ReducerBase& reducer) : reducer_(reducer) {
+    entries_.reserve(reducer.parameters().size());
+    for (const Parameter& one : reducer.parameters()) entries_.push_back({one.name});
+  }
 
   gradsync_slot open(ParamId id, Stream stream) {
     Slot slot = reducer_.slot(id, stream);
@@ -46,11 +49,10 @@ class OpenSlots {
     }
     Entry& entry = entries_[shown.id];
     if (!entry.slot || entry.ticket != shown.ticket) {
-      const std::string& name = reducer_.parameters()[shown.id].name;
-      throw UsageError(cat(quote(name),
+      throw UsageError(cat(quote(entry.name),
                            " has a slot that was committed, dropped or abandoned before, or that "
                            "is from another reducer."),
-                       {.parameters = {name}});
+                       {.parameters = {entry.name}});
     }
     Slot slot = std::move(*entry.slot);
     entry.slot.reset();
@@ -59,7 +61,8 @@ class OpenSlots {
 
  private:
   struct Entry {
-    std::optional<Slot> slot;
+    std::string name;  ///< A copy, since the reducer of a job that has stopped has no parameters.
+    std::optional<Slot> slot{};
     std::uint64_t ticket = 0;
   };
 

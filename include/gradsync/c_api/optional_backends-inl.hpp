@@ -9,11 +9,13 @@
 
 #include "gradsync/c_api/arguments.hpp"
 #include "gradsync/c_api/backend_handle.hpp"
+#include "gradsync/c_api/elastic_group_handle.hpp"
 #if GRADSYNC_C_MPI
 #include "gradsync/backend/mpi.hpp"
 #endif
 #if GRADSYNC_C_GLOO
 #include "gradsync/backend/gloo.hpp"
+#include "gradsync/elastic/gloo.hpp"
 #endif
 
 namespace gradsync::detail::c {
@@ -51,11 +53,12 @@ inline void keep_mpi_running(bool /*on*/) { refuse_missing("MPI", "GRADSYNC_C_MP
 #endif
 
 #if GRADSYNC_C_GLOO
+inline std::string text_of(const char* some) { return some == nullptr ? "" : some; }
+
 inline BackendHandle gloo_handle(const gradsync_gloo_options& given) {
-  const auto text = [](const char* some) { return std::string(some == nullptr ? "" : some); };
   const auto root =
-      std::make_shared<backend::Gloo>(given.rank, given.size, text(given.folder),
-                                      backend::GlooOptions{text(given.network_interface)});
+      std::make_shared<backend::Gloo>(given.rank, given.size, text_of(given.folder),
+                                      backend::GlooOptions{text_of(given.network_interface)});
   return std::make_unique<gradsync_backend>([root] { return backend::Any(root->duplicate()); });
 }
 
@@ -63,11 +66,19 @@ inline BackendHandle environment_handle() {
   return std::make_unique<gradsync_backend>(
       [] { return backend::Any(backend::from_environment()); });
 }
+
+inline ElasticGroup gloo_group(int size, const char* folder, const char* interface, bool shared) {
+  return elastic_gloo(0, size, text_of(folder), {text_of(interface)}, shared);
+}
 #else
 inline BackendHandle gloo_handle(const gradsync_gloo_options& /*given*/) {
   refuse_missing("Gloo", "GRADSYNC_C_GLOO");
 }
 inline BackendHandle environment_handle() { refuse_missing("Gloo", "GRADSYNC_C_GLOO"); }
+inline ElasticGroup gloo_group(int /*size*/, const char* /*folder*/, const char* /*interface*/,
+                               bool /*shared*/) {
+  refuse_missing("Gloo", "GRADSYNC_C_GLOO");
+}
 #endif
 
 #if !GRADSYNC_C_NCCL
@@ -111,6 +122,14 @@ gradsync_status gradsync_backend_gloo(const gradsync_gloo_options* options,
 
 gradsync_status gradsync_backend_from_environment(gradsync_backend** backend) {
   return create(backend, "backend", environment_handle);
+}
+
+gradsync_status gradsync_elastic_gloo(int size, const char* folder, const char* network_interface,
+                                      int shared_memory, gradsync_elastic_group** group) {
+  return create(group, "group", [&] {
+    return std::make_unique<gradsync_elastic_group>(
+        gloo_group(size, folder, network_interface, shared_memory != 0));
+  });
 }
 
 gradsync_status gradsync_backend_nccl(const gradsync_nccl_options* options,

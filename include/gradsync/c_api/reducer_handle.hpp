@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,12 +18,28 @@ struct gradsync_reducer {
                                   gradsync::unused::Any, gradsync::backend::Any>;
 
   gradsync_reducer(Inner built, std::shared_ptr<gradsync::Trace> events)
-      : reducer(std::move(built)), trace(std::move(events)) {}
+      : owned(std::move(built)), reducer(*owned), trace(std::move(events)) {}
+  /// For the reducer of an `Elastic`.
+  gradsync_reducer(gradsync::ReducerBase* borrowed, std::shared_ptr<gradsync::Trace> events)
+      : reducer(*borrowed), trace(std::move(events)) {}
 
-  /// Completes a step. The next one's communication thread may write what it notes here.
+  /// The reducer, for a call that ends a step.
+  gradsync::ReducerBase& for_ending() {
+    if (owned) return reducer;
+    throw gradsync::UsageError(
+        "this is the reducer of a gradsync_elastic. End its steps with gradsync_elastic_finish or "
+        "gradsync_elastic_abandon.");
+  }
+
   void wait(gradsync::Stream stream) {
+    complete_step([&] { for_ending().wait(stream); });
+  }
+
+  /// Calls `complete`, and notes its result, which the next step's communication thread may write.
+  template <class Complete>
+  void complete_step(Complete complete) {
     try {
-      reducer.wait(stream);
+      complete();
     } catch (const gradsync::UnusedParameterError&) {
       has_report = true;
       throw;
@@ -34,8 +51,15 @@ struct gradsync_reducer {
     last_rank_with_data = gradsync::AdapterAccess(reducer).last_rank_with_data();
   }
 
+  /// An `Elastic` has put a new reducer at the same address.
+  void note_replacement() noexcept {
+    collectives = gradsync::Collectives(reducer);
+    has_report = false;
+  }
+
   std::uint64_t tag = gradsync::detail::c::kind_of(this).tag;
-  Inner reducer;
+  std::optional<Inner> owned;
+  gradsync::ReducerBase& reducer;
   std::shared_ptr<gradsync::Trace> trace;
   gradsync::Collectives collectives{reducer};
   gradsync::detail::c::OpenSlots slots{reducer};
@@ -57,6 +81,12 @@ inline gradsync_view shown_view(ConstView view) noexcept {
 template <class Handle, class Call>
 gradsync_status on_reducer(Handle* handle, Call call) noexcept {
   return status_of([&] { call(required(handle, "reducer").reducer); });
+}
+
+/// The same, for a call that ends a step.
+template <class Call>
+gradsync_status end_step(gradsync_reducer* handle, Call call) noexcept {
+  return status_of([&] { call(required(handle, "reducer").for_ending()); });
 }
 
 /// The same, for a call that returns a view.

@@ -114,7 +114,7 @@ gradsync_status gradsync_reducer_create(gradsync_backend* backend, const gradsyn
 }
 
 void gradsync_reducer_destroy(gradsync_reducer* reducer) {
-  if (is_handle(reducer)) delete reducer;
+  if (is_handle(reducer) && reducer->owned) delete reducer;
 }
 
 int gradsync_rank(const gradsync_reducer* reducer) {

@@ -123,29 +123,29 @@ gradsync_status gradsync_set_frozen(gradsync_reducer* reducer, size_t id, int fr
 }
 
 gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream) {
-  return on_reducer(reducer, [&](ReducerBase& on) {
+  return end_step(reducer, [&](ReducerBase& on) {
     on.start_finish(Stream(stream));
     reducer->wait(Stream(stream));
   });
 }
 
 gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* stream) {
-  return on_reducer(reducer, [&](ReducerBase& on) {
+  return end_step(reducer, [&](ReducerBase& on) {
     on.start_abandon(Stream(stream));
     reducer->wait(Stream(stream));
   });
 }
 
 gradsync_status gradsync_start_finish(gradsync_reducer* reducer, void* stream) {
-  return on_reducer(reducer, [&](ReducerBase& on) { on.start_finish(Stream(stream)); });
+  return end_step(reducer, [&](ReducerBase& on) { on.start_finish(Stream(stream)); });
 }
 
 gradsync_status gradsync_start_abandon(gradsync_reducer* reducer, void* stream) {
-  return on_reducer(reducer, [&](ReducerBase& on) { on.start_abandon(Stream(stream)); });
+  return end_step(reducer, [&](ReducerBase& on) { on.start_abandon(Stream(stream)); });
 }
 
 gradsync_status gradsync_start_joined(gradsync_reducer* reducer, int as_zeros, void* stream) {
-  return on_reducer(reducer, [&](ReducerBase& on) {
+  return end_step(reducer, [&](ReducerBase& on) {
     on.start_joined(as_zeros != 0 ? Joined::zeros : Joined::excluded, Stream(stream));
   });
 }
