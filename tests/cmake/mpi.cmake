@@ -49,6 +49,8 @@ if(TARGET train_mpi AND NOT GRADSYNC_SANITIZE)
 endif()
 
 process_job(rank_killed LAUNCH launch.sh 4 3 FILTER -tc=killed:* LABELS faults)
+# It looks for leaks in /dev/shm, where Open MPI names files after the hosts of two_hosts.sh.
+set_tests_properties(rank_killed PROPERTIES RUN_SERIAL TRUE)
 process_job(rank_finished LAUNCH launch.sh 4 3 FILTER -tc=finished:* LABELS faults)
 foreach(fault stopped absent destroyed disagreeing late unbuilt)
   process_job(rank_${fault} LAUNCH launch.sh 4 4 FILTER -tc=${fault}:* LABELS faults)

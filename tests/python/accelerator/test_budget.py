@@ -6,6 +6,7 @@ import inspect
 import os
 import pickle
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,22 @@ def count(work):
         threads=more["threads"] + len(new_threads),
         trips=library().sim_round_trips() - trips,
     )
+
+
+@ranks.on_ranks(1, grouped=False)
+def test_a_simulated_kernel_starts_no_thread_whichever_thread_runs_it(r):
+    """Such a thread would be counted as the wrapper's."""
+    sim.configure("lazy")
+    x, weight = r.batch(0, 1, 128), torch.ones(128, 128)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(sim.run_queued_work).result()
+
+        def multiply():
+            torch.mm(x, weight.t())
+            other.submit(sim.run_queued_work).result()
+
+        counts = count(multiply)
+    assert (counts.launches, counts.threads) == (1, 0)
 
 
 def count_wrapper(case, rank):

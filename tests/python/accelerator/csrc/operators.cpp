@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <torch/library.h>
@@ -180,6 +181,8 @@ void queue_kernel(const OperatorHandle& op, const Stack& arguments, const Stack&
     }
   };
   const auto kernel = [=, &schema](std::uint64_t seed) {
+    // Any thread may get here, and MKL keeps the limit of `torch.set_num_threads` per thread.
+    at::internal::lazy_init_num_threads();
     for (const Operand& operand : inputs) operand.note_access();
     for (const Operand& operand : outputs) operand.note_access();
     try {
