@@ -9,6 +9,7 @@
 
 #define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
 #include "c10d_test.hpp"  // and doctest
+#include "elastic_test.hpp"
 
 namespace {
 

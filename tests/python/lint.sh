@@ -12,7 +12,7 @@ cd "$root"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mypy --config-file examples/python/pyproject.toml --cache-dir "$venv/mypy-cache" \
-  examples/python/{src/gradsync,setup.py,train.py,model_file.py} bench/torch
+  examples/python/{src/gradsync,setup.py,train.py,survive.py,model_file.py} bench/torch
 
 # One translation unit, since nearly all of the time goes to PyTorch's headers.
 {

@@ -202,6 +202,14 @@ def _use_simulator(rank, grouped, folder):
     torch.set_default_device(f"sim:{simulated.current_device()}")
 
 
+def use_device(rank, world, folder):
+    """For a rank with no process group."""
+    if DEVICE == "cuda":
+        _use_gpu(rank, world)
+    if DEVICE == "sim":
+        _use_simulator(rank, False, folder)
+
+
 def _rank_main(test, rank, world, grouped, folder, results, finished):
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

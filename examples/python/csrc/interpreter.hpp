@@ -34,6 +34,12 @@ inline Shared share(py::object object) {
           }};
 }
 
+/// Another reference to an object that Python holds, whatever holder PyTorch has given its class.
+template <class T>
+c10::intrusive_ptr<T> retained(const py::object& object) {
+  return c10::intrusive_ptr<T>::unsafe_reclaim_from_nonowning(object.cast<T*>());
+}
+
 /// One reducer's way to and from Python.
 class Interpreter {
  public:
@@ -95,6 +101,12 @@ class Interpreter {
   void give_up() noexcept { gave_up_ = true; }
   [[nodiscard]] bool gave_up() const noexcept { return gave_up_; }
 
+  /// Whether Python has raised, or has been interrupted.
+  [[nodiscard]] bool has_exception() const {
+    const py::gil_scoped_acquire gil;
+    return gave_up_ || pending_ != nullptr;
+  }
+
   /// Throws the exception in flight as a Python exception.
   [[noreturn]] void raise() {
     const py::gil_scoped_acquire gil;
@@ -134,6 +146,8 @@ class Interpreter {
     if (is<TimeoutError>(error)) return "DeadlineError";
     if (is<PeerError>(error)) return "PeerError";
     if (is<BackendError>(error)) return "BackendError";
+    if (is<JoinError>(error)) return "JoinError";
+    if (is<MembershipError>(error)) return "MembershipError";
     return is<AbortedError>(error) ? "AbortedError" : "Error";
   }
 

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "membership.hpp"
 #include "settings.hpp"
 
 namespace gradsync::python {
@@ -29,7 +30,11 @@ class Handle {
     }
     const Gpu gpu(setup.attr("gpu"), setup.attr("device").cast<at::Device>());
     Settings settings = settings_of(setup, gpu, python_);
-    backend::Any host = host_backend(setup.attr("group"), python_);
+    auto* const membership = setup.attr("membership").cast<MembershipHandle*>();
+    if (membership != nullptr) membership->attach(settings, python_);
+    backend::Any host = membership != nullptr
+                            ? membership->with([](auto& self) { return self.reducer_backend(); })
+                            : host_backend(setup.attr("group"), python_);
     reducer_ = python_->released([&] {
       return AutogradReducer::create(members, gpu.backend_over(std::move(host)),
                                      std::move(settings));
@@ -51,6 +56,12 @@ class Handle {
     const py::gil_scoped_release release;
     if (last && !reason.empty()) last->leave(reason);
     last.reset();
+  }
+
+  /// Makes way for another reducer, though the pass that has ended may keep this one a while.
+  void retire() {
+    if (reducer_) reducer_->set_active(false, false);
+    close({});
   }
 
   /// Runs `work(reducer)` without the GIL.
@@ -127,9 +138,11 @@ void bind(py::module_& module) {
   (void)pthread_atfork(nullptr, nullptr, &Handlers::after_fork);
   module.def("in_backward", &in_backward);
   module.def("pass_is_partial", &pass_is_partial);
+  bind_membership(module);
   py::class_<Handle>(module, "Handle")
       .def(py::init<const py::object&>())
       .def("close", &Handle::close)
+      .def("retire", &Handle::retire)
       .def("report", &Handle::report)
       .def("prepare", method(&AutogradReducer::prepare))
       .def("before_forward", method(&AutogradReducer::before_forward))
@@ -168,6 +181,16 @@ void bind(py::module_& module) {
              return handle.with([](AutogradReducer& self) { return self.has_graph(); });
            })
       .def("has_unreduced_pass", method(&AutogradReducer::has_unreduced_pass))
+      .def("save_replicated",
+           [](Handle& handle, std::uint64_t step) {
+             return bytes_of(
+                 handle.with([&](AutogradReducer& self) { return self.save_replicated(step); }));
+           })
+      .def("take_over",
+           [](Handle& handle, const py::bytes& saved) {
+             const std::vector<std::byte> bytes = vector_of(saved);
+             handle.with([&](AutogradReducer& self) { self.take_over(bytes); });
+           })
       .def("take_shards", method(&AutogradReducer::take_shards))
       .def("start_gather",
            [](Handle& handle, const std::vector<ShardedTensor>& tensors) {

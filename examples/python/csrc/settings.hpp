@@ -27,12 +27,6 @@ namespace gradsync::python {
 
 using namespace detail::autograd;
 
-/// Another reference to an object that Python holds, whatever holder PyTorch has given its class.
-template <class T>
-c10::intrusive_ptr<T> retained(const py::object& object) {
-  return c10::intrusive_ptr<T>::unsafe_reclaim_from_nonowning(object.cast<T*>());
-}
-
 inline backend::Any host_backend(const py::object& group,
                                  const std::shared_ptr<Interpreter>& python) {
   if (group.is_none()) return backend::Threads();

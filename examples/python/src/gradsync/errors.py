@@ -83,5 +83,13 @@ class BackendError(Error, DistBackendError):
     """Gloo, NCCL, CUDA or the operating system reported a failure."""
 
 
+class MembershipError(Error):
+    """With `min_ranks`: this member cannot go on. Its parameters can be saved."""
+
+
+class JoinError(Error):
+    """With `min_ranks`: this rank could not start or join a job, and has none of its state."""
+
+
 class AbortedError(Error):
     """This rank gave up earlier: it was interrupted, or a communication hook raised."""

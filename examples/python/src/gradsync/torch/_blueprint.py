@@ -44,13 +44,19 @@ class Blueprint:
             field.name: getattr(options, field.name) for field in dataclasses.fields(options)
         }
         del settings["process_group"]
+        if options.min_ranks is None:  # so that earlier releases can read it
+            del settings["min_ranks"]
         blueprint = Blueprint(settings, on_default=group is None or group is dist.group.WORLD)
-        blueprint._group = None if blueprint._on_default else group
+        blueprint._group = None if blueprint._on_default or engine.member else group
         return blueprint
 
     def options(self) -> Options:
         if self._version > _VERSION:
             raise UsageError("a later gradsync has saved this wrapper. Wrap its .module again.")
+        if "min_ranks" in self._settings:
+            raise UsageError(
+                "a copy of a wrapper with min_ranks has no job. Wrap its .module again."
+            )
         if self._group is None and not self._on_default:
             raise UsageError(
                 "this wrapper was saved on another process group than the default one, so it "

@@ -39,6 +39,8 @@ class WatchedClosure:
         for engine, (steps, gradients) in zip(self._engines, before, strict=True):
             if engine.steps == steps and engine.is_open() and _gradients_of(engine) != gradients:
                 engine.before_optimizer_step(self._optimizer, has_closure=False)
+            else:
+                engine.before_update(self._optimizer)
 
 
 def _gradients_of(engine: "Engine") -> list[Any]:

@@ -26,7 +26,7 @@ _replaced = WeakIdKeyDictionary()  # a DTensor parameter that has left its modul
 _prepared = WeakIdKeyDictionary()  # an optimizer: its number of parameters when it was checked
 
 
-def _is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import
     return module is not None and isinstance(value, module.DTensor)
 
@@ -56,7 +56,7 @@ class Sharding:
         )
 
     def shard(self, value: Any) -> Any:
-        if not _is_dtensor(value):
+        if not is_dtensor(value):
             return value
         return value.redistribute(self.mesh, self.placements).to_local()
 
@@ -66,7 +66,7 @@ def localize(module: nn.Module, group: Any, expert_groups: Mapping[str, Any]) ->
     ignored = ignored_names(module) - expert_groups.keys()
     everything = [*module.named_parameters(remove_duplicate=False), *module.named_buffers()]
     left_alone = {id(t) for name, t in everything if name in ignored}
-    found = {name: t for name, t in everything if _is_dtensor(t) and id(t) not in left_alone}
+    found = {name: t for name, t in everything if is_dtensor(t) and id(t) not in left_alone}
     for name, tensor in found.items():
         _require_replicas(name, Sharding.of(tensor), expert_groups.get(name, group))
     found = {name: t for name, t in found.items() if isinstance(t, nn.Parameter)}
@@ -125,7 +125,7 @@ def _show_as_dtensors(layer: nn.Module, shardings: dict[str, Sharding]) -> None:
     def attribute(key: str, sharding: Sharding) -> property:
         def get(self: nn.Module) -> Any:
             value: Any = nn.Module.__getattr__(self, key)
-            return value if value is None or _is_dtensor(value) else sharding.whole(value)
+            return value if value is None or is_dtensor(value) else sharding.whole(value)
 
         return property(get)
 

@@ -12,6 +12,8 @@ from gradsync.errors import UsageError
 from gradsync.torch import _groups, _main_grad, _process, _rivals
 from gradsync.torch._bare_module import BarePasses
 from gradsync.torch._buffers import BROADCAST, DEFAULT, Buffers, Named
+from gradsync.torch._elastic import refusals
+from gradsync.torch._elastic.member import Member
 from gradsync.torch._gpu import Gpu
 from gradsync.torch._hook import HookRunner
 from gradsync.torch._optimizers import Optimizers, parameters_in
@@ -60,7 +62,9 @@ def _require_parameters(named: dict[str, nn.Parameter]) -> None:
 
 class Engine:
     def __init__(self, module: nn.Module, options: Options) -> None:
-        """Collective."""
+        """Collective, except with `min_ranks`, where `member.start` must follow."""
+        refusals.require_only_wrapper(is_elastic=options.min_ranks is not None)
+        self.member = None if options.min_ranks is None else Member(options)
         self.module = module
         self.options = options
         self.closed = False
@@ -75,12 +79,15 @@ class Engine:
         self._hook: HookRunner | None = None
         self._announced = False
         self._trains_in_eval = False
+        self._reducing = True
+        self._weight = 1.0
 
         group = options.process_group
         self.ranks = _groups.global_ranks(group)
         self._group_was_registered = _groups.is_registered(group)
         self._bare = BarePasses(module, options)
-        self.store: Any = _groups.private_store(group) if options.size > 1 else None
+        has_store = options.size > 1 and self.member is None
+        self.store: Any = _groups.private_store(group) if has_store else None
         self.optimizers = Optimizers(self)
 
         named = parameters_of(module)
@@ -107,15 +114,18 @@ class Engine:
         if "sum_of_changes" in options.buffer_rules.values():
             module.register_load_state_dict_post_hook(_rebase_after_loading)
 
-    def _connect(self) -> None:
+    def _connect(self, membership: _C.Membership | None = None) -> None:
         options, tables, splits = self.options, sparse_tables(self.module), self.sharded.splits
         members = zip(self.names, self.parameters, strict=True)
         self.handle = _C.Handle(
             Setup(
                 members=[(name, p, id(p) in tables) for name, p in members],
                 device=self.device,
-                gpu=Gpu.of(self.device, options.process_group),
-                group=Group.of(options),
+                gpu=Gpu.of(
+                    self.device, self.member.origin if self.member else options.process_group
+                ),
+                group=None if self.member else Group.of(options),
+                membership=membership,
                 caps=options.caps,
                 caps_are_listed=bool(options.bucket_cap_mb_list),
                 wire=options.wire,
@@ -139,15 +149,18 @@ class Engine:
             )
         )
         self._positions = self.handle.positions()
+        self.handle.set_reducing(self._reducing)
         self.handle.track(self._buffers.everything(options.broadcasts_buffers))
         if options.check_replicas and not (self._hook is not None and self._hook.may_diverge):
             self.handle.check_replicas(options.init_sync)
 
-    def close(self, reason: str = "its wrapper was closed") -> None:
+    def close(self, reason: str = "its wrapper was closed", has_finished: bool = True) -> None:
         """Ranks may close at different times. A peer that waits for this rank hears the reason."""
         if not self.closed:
             self.closed = True
             self._buffers.spared.catch_up()
+            if self.member is not None:
+                self.member.close(has_finished)
             self.handle.close(reason)
             _rivals.fill_vacancies()
 
@@ -162,6 +175,9 @@ class Engine:
 
     def install_hook(self, hook: Callable[..., Any], state: object) -> None:
         """Collective. A hook needs buckets of another kind, so the reducer is made anew."""
+        self.refuse_with_min_ranks(
+            "a communication hook", "its collectives would wait for a lost rank. Use wire_dtype"
+        )
         if self._hook is not None:
             raise UsageError(
                 "register_comm_hook or register_builtin_comm_hook can only be called once."
@@ -179,7 +195,12 @@ class Engine:
         self._hook.parameters = [self.parameters[i] for i in self._positions]
         self._reconnect()
 
+    def refuse_with_min_ranks(self, feature: str, reason: str) -> None:
+        if self.member is not None:
+            refusals.refuse(feature, reason)
+
     def require_shardable(self, shards_gradients: bool) -> None:
+        self.refuse_with_min_ranks("a ShardedOptimizer", "a shard would be lost with its rank")
         if self.options.size > 1 and (shards_gradients or self.sharded.splits):
             if self._hook is not None:
                 raise UsageError(_HOOK_OR_SHARDS)
@@ -213,6 +234,32 @@ class Engine:
         self._connect()
         self.closed = False
 
+    def replace_reducer(self, membership: _C.Membership | None) -> None:
+        """Collective: for the current members, or for this rank alone. It may be in backward."""
+        self.handle.retire()
+        self._connect(membership)
+
+    def take_over(self, saved: bytes) -> None:
+        """Collective: a new reducer goes on from the last one's state."""
+        self.handle.take_over(saved)
+        self.handle.set_weight(self._weight)
+
+    def set_reducing(self, on: bool) -> None:
+        self._reducing = on
+        self.handle.set_reducing(on)
+
+    def set_weight(self, weight: float) -> None:
+        self.handle.set_weight(weight)
+        self._weight = weight
+
+    def broadcast_buffers(self, root: int) -> None:
+        """Collective: those that the ranks have in common between two steps."""
+        self.handle.broadcast(self._buffers.everything(self.options.broadcasts_buffers), root)
+
+    def settle_buffers(self) -> None:
+        """Writes the values that were kept from them for a graph's sake."""
+        self._buffers.spared.catch_up()
+
     def broadcast_state(self, root: int, with_buffers: bool) -> None:
         """Collective."""
         named: Named = [(n, p, BROADCAST) for n, p in zip(self.names, self.parameters, strict=True)]
@@ -230,10 +277,13 @@ class Engine:
         self.handle.rebase(self._buffers.everything(False))
 
     def report(self) -> StepReport | None:
+        return self.member.report(self._own_report) if self.member else self._own_report()
+
+    def _own_report(self) -> StepReport | None:
         fields = self.handle.report()
         if fields is None:
             return None
-        return report_from(fields, [self.names[i] for i in self._positions])
+        return report_from(fields, [self.names[i] for i in self._positions], self.options.size)
 
     def main_grad(self, index: int) -> torch.Tensor | None:
         partial = self.sharded.main_grad(index)
@@ -260,6 +310,8 @@ class Engine:
         """Outside backward. Evaluation takes no lock, and never communicates."""
         buffers = self._buffers
         trains = with_gradients and (self.module.training or self._trains_in_eval)
+        if trains:
+            self.before_training()
         broadcasts = trains and self.handle.forward_broadcast()[0] != 0
         if (buffers.spared or buffers.postponed) and not self.handle.has_live_forward():
             buffers.spared.catch_up()
@@ -281,6 +333,11 @@ class Engine:
         self.requests.withdraw(self)
         self.in_forward = True
 
+    def before_training(self) -> None:
+        """Where an iteration may begin. The reducer may be another one afterwards."""
+        if self.member is not None and not _C.in_backward():
+            self.member.before_training()
+
     def after_forward(self, reduces: bool, outputs: list[torch.Tensor]) -> None:
         """It is also a forward of each wrapper that trains a layer of this one's module."""
         self.handle.note_forward(reduces, outputs)
@@ -299,9 +356,25 @@ class Engine:
         )
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        if self.member is not None:
+            refusals.require_local_optimizer(optimizer)
+        if has_closure:
+            self.before_training()
         self._structure.check()
         self.optimizers.before_step(optimizer, has_closure)
+        if not has_closure:
+            self.before_update(optimizer)
         self._buffers.spared.catch_up()
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Once the optimizer's gradients exist, which with a closure is after each call of it."""
+        if self.member is not None:
+            self.member.state.incomplete.discard(self, optimizer)
+
+    def after_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.handle.after_optimizer_step()
+        if self.member is not None:
+            self.member.after_update(optimizer)
 
     # What the extension calls
 
@@ -313,6 +386,8 @@ class Engine:
         return is_local
 
     def _begin_step(self) -> None:
+        if self.member is not None:
+            self.member.require_joined("a step")
         self.joined.release()
         if not self._announced and self.on_step is not None:
             self.on_step()
@@ -322,11 +397,14 @@ class Engine:
         """Returns whether `_after_step` has anything to do."""
         self.steps += 1
         self._announced = False
+        self._weight = 1.0
         self._trains_in_eval = not self._bare.last_forward_trained and not self.module.training
         self.requests.withdraw(self)
-        return bool(self.after_step or self.joined.followers)
+        return bool(self.after_step or self.joined.followers or self.member)
 
     def _after_step(self, reduced: bool) -> None:
+        if self.member is not None:
+            self.member.after_step(reduced)
         self.joined.after_step()
         if self.sharded.splits:
             self.sharded.after_step(reduced)
@@ -347,5 +425,7 @@ class Engine:
         return marked
 
     def _while_waiting(self) -> None:
-        if not self.closed and self in (everyone := _process.engines()) and len(everyone) > 1:
+        if self.closed or self.member is not None:  # min_ranks allows no other wrapper with peers
+            return
+        if self in (everyone := _process.engines()) and len(everyone) > 1:
             self.requests.while_waiting(self)

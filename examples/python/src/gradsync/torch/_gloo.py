@@ -68,6 +68,22 @@ def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         ) from error
 
 
+def own_address() -> str:
+    """Where other hosts reach this one, on the interface that `connect` takes among several."""
+    known = interfaces()
+    name = _gloo_names()[0]
+    if name is None and (pattern := os.environ.get("NCCL_SOCKET_IFNAME")):
+        name = first_match(pattern, known)
+    if name is None:
+        default = _default_address()
+        if not default.is_loopback or (name := outward(known)) is None:
+            return str(default)
+    addresses = [one.address for one in known if one.name == name]
+    if not addresses:
+        raise BackendError(f"GLOO_SOCKET_IFNAME names {name!r}, which has no address on this host.")
+    return str(min(addresses, key=lambda address: address.is_link_local))
+
+
 def watchable(group: Any) -> Any:
     """A process group's own Gloo backend, whose connections show that a rank has died, or None."""
     if "TORCH_GLOO_LAZY_INIT" in os.environ:  # looking at a connection would wait for it

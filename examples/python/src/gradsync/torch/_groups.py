@@ -14,8 +14,8 @@ from gradsync.errors import UsageError
 _wrappers_made = weakref.WeakKeyDictionary[Any, Iterator[int]]()
 
 
-def choose_group(process_group: Any, device_mesh: Any) -> Any:
-    """None stands for a job of one process."""
+def choose_group(process_group: Any, device_mesh: Any, optional: bool = False) -> Any:
+    """None stands for a job of one process, or if a group is `optional`, for the lack of one."""
     if device_mesh is not None:
         if process_group is not None:
             raise UsageError("Cannot specify both process_group and device_mesh arguments.")
@@ -23,7 +23,7 @@ def choose_group(process_group: Any, device_mesh: Any) -> Any:
             raise UsageError(f"Only 1D device mesh is supported, but got {device_mesh}.")
         return device_mesh.get_group(mesh_dim=0)
     if process_group is None:
-        return _default_group()
+        return None if optional and not dist.is_initialized() else _default_group()
     if isinstance(process_group, dist.ProcessGroup | dist.ProcessGroupGloo):
         return process_group
     raise UsageError(f"this rank is not a member of process_group, which is {process_group!r}.")

@@ -64,6 +64,7 @@ class Joining(JoinHook):
         self._as_zeros = as_zeros
         self._enable = enable
         if enable:
+            engine.refuse_with_min_ranks("join", "let a rank without data call take_part()")
             _require_one_wrapper(engine)
             is_under_join[engine] = True
 

@@ -152,7 +152,7 @@ class MasterWeights:
                 parameter.copy_(master)
             master.grad = None
         for engine in engines:
-            engine.handle.after_optimizer_step()
+            engine.after_optimizer_step(optimizer)
 
     def _check(self) -> "set[Engine]":
         """Returns the engines of the parameters."""

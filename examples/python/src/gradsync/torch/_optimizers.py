@@ -21,6 +21,10 @@ def parameters_in(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
+def parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
+    return set(map(id, parameters_in(optimizer)))
+
+
 def _is_sharded(optimizer: torch.optim.Optimizer) -> bool:
     return getattr(optimizer, "_is_sharded", False)
 
@@ -55,13 +59,17 @@ class Optimizers:
                 p.grad is not None for p in parameters_in(optimizer)
             )
             gradients = _UNKNOWN_GRADIENTS if has_any else _NO_GRADIENTS
-            held = set(map(id, parameters_in(optimizer)))
+            held = parameter_ids(optimizer)
             coverage = zlib.crc32(bytes(id(p) in held for p in engine.parameters))
         self.left_local = engine.handle.before_optimizer_step(gradients, leaves_local, coverage)
         if self.left_local and not _is_sharded(optimizer):
-            self._note_local_update(set(map(id, parameters_in(optimizer))))
+            self._note_local_update(parameter_ids(optimizer))
         self._steps_seen[optimizer] = engine.steps
         self.any_seen = True
+
+    def held_ids(self) -> set[int]:
+        """The ids of the parameters in every optimizer that has stepped."""
+        return {id(p) for optimizer in self._steps_seen for p in parameters_in(optimizer)}
 
     def has_step_for(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether there has been one since the optimizer last ran."""
@@ -75,7 +83,7 @@ class Optimizers:
         engine = self._engine
         if not engine.sharded.splits:
             return []
-        held = set(map(id, parameters_in(optimizer)))
+        held = parameter_ids(optimizer)
         found = (
             engine.sharded.part_of(i) for i, p in enumerate(engine.parameters) if id(p) in held
         )

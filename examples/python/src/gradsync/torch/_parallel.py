@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -19,6 +20,8 @@ from gradsync.errors import UsageError
 from gradsync.torch import _compat, _process
 from gradsync.torch._blueprint import Blueprint
 from gradsync.torch._dtensor import localize
+from gradsync.torch._elastic.membership import Membership
+from gradsync.torch._elastic.refusals import require_replicas
 from gradsync.torch._engine import Engine
 from gradsync.torch._experts import Experts
 from gradsync.torch._groups import choose_group
@@ -50,8 +53,11 @@ class DistributedDataParallel(DdpSurface):
         check_replicas: Raise `DriftError` if the ranks' parameters come to differ.
         expert_groups: For parameters that only some ranks hold: by a name or a pattern such as
             "*.experts.*", the group of the ranks that hold the same ones, or `None` if none does.
+        min_ranks: Go on when a rank is lost, for as long as this many are left, and let ranks
+            join. See `membership`.
     """
 
+    _membership: Membership | None = None
     _postpones_buffers = False
 
     def __init__(
@@ -88,6 +94,7 @@ class DistributedDataParallel(DdpSurface):
         sync_bare_module: bool | None = None,
         check_replicas: bool = True,
         expert_groups: Mapping[str, Any] | None = None,
+        min_ranks: int | None = None,
     ) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
@@ -106,7 +113,7 @@ class DistributedDataParallel(DdpSurface):
         if forward_sync_buffers is None:
             forward_sync_buffers = buffers_at_start
         options = Options(
-            process_group=choose_group(process_group, device_mesh),
+            process_group=choose_group(process_group, device_mesh, optional=min_ranks is not None),
             bucket_cap_mb=bucket_cap_mb,
             bucket_cap_mb_list=bucket_cap_mb_list,
             bucket_views=gradient_as_bucket_view,
@@ -122,7 +129,10 @@ class DistributedDataParallel(DdpSurface):
             check_replicas=check_replicas,
             init_sync=init_sync,
             postpones_buffers=self._postpones_buffers,
+            min_ranks=min_ranks,
         )
+        if min_ranks is not None:
+            require_replicas(module, min_ranks, expert_groups)
         self._experts = Experts()
         self._experts.claim(module, expert_groups or {}, options)
         localize(module, options.process_group, self._experts.groups)
@@ -135,7 +145,10 @@ class DistributedDataParallel(DdpSurface):
         self.device_ids, self.output_device = _compat.choose_devices(
             device_ids, output_device, engine.device
         )
-        if init_sync:
+        if engine.member is not None:
+            engine.member.start(engine, buffers_at_start)
+            self._membership = Membership(engine.member)
+        elif init_sync:
             engine.broadcast_state(0, buffers_at_start)
         self._experts.connect(engine, DistributedDataParallel, init_sync)
         engine.on_step = _notifier_of(self)
@@ -143,6 +156,11 @@ class DistributedDataParallel(DdpSurface):
         self._set_ddp_fields(dim, find_unused_parameters, static_graph)
 
     # What is new
+
+    @property
+    def membership(self) -> Membership | None:
+        """The job's ranks, and what a rank that joins gets. `None` without `min_ranks`."""
+        return self._membership
 
     def set_weight(self, weight: float) -> None:
         """Sets this rank's weight for the next step only, such as its number of tokens."""
@@ -157,13 +175,14 @@ class DistributedDataParallel(DdpSurface):
         self._experts.require_equal_weight(weight)
         if weight not in (0, 1) and not self._live.options.weighted:
             raise UsageError(f"a weight of {weight} needs weighted=True in the constructor.")
-        self._live.handle.set_weight(float(weight))
+        self._live.set_weight(float(weight))
 
     def take_part(self, weight: float = 0) -> None:
         """In place of `backward()`, for a rank with no batch: gets the other ranks' gradients.
 
         With a weight, what this rank has accumulated under `no_sync()` counts too.
         """
+        self._live.before_training()
         self._set_weight(weight)
         self._live.claims.activate()
         self._live.handle.take_part()
@@ -171,6 +190,7 @@ class DistributedDataParallel(DdpSurface):
 
     def abandon(self) -> None:
         """In place of `backward()`: every rank drops this step, and has no gradients."""
+        self._live.before_training()
         self._live.claims.activate()
         self._live.handle.abandon()
         self._experts.abandon()
@@ -187,7 +207,9 @@ class DistributedDataParallel(DdpSurface):
         self._blueprint = None
         self._experts.close()
         if self._engine is not None:
-            self._engine.close()
+            error = sys.exc_info()[1]  # as in a `finally`
+            is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+            self._engine.close(has_finished=is_clean)
 
     # DDP's interface
 
@@ -270,7 +292,7 @@ class DistributedDataParallel(DdpSurface):
         self._reducing = bool(on)
         self._experts.set_reducing(self._reducing)
         if self._engine is not None and not self._engine.closed:
-            self._engine.handle.set_reducing(self._reducing)
+            self._engine.set_reducing(self._reducing)
 
     @property
     def forward_sync_buffers(self) -> bool:
@@ -309,7 +331,7 @@ class DistributedDataParallel(DdpSurface):
     def __getstate__(self) -> dict[str, Any]:
         blueprint = self._blueprint if self._engine is None else Blueprint.of(self._engine)
         dropped = {"_engine": None, "process_group": None, "reducer": None, "_lazy_init_ran": False}
-        return {**vars(self), **dropped, "_blueprint": blueprint}
+        return {**vars(self), **dropped, "_membership": None, "_blueprint": blueprint}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         added_since_first_release = {

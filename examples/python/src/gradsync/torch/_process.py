@@ -94,7 +94,7 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs:
     for engine in engines():
         # One that has seen no optimizer may be trained through master weights.
         if engine.is_trained_by(optimizer) or not (engine.optimizers.any_seen or _C.in_backward()):
-            engine.handle.after_optimizer_step()
+            engine.after_optimizer_step(optimizer)
 
 
 def _leave_to_parent() -> None:
@@ -107,7 +107,8 @@ def _leave_to_parent() -> None:
 def _close_all() -> None:
     uncaught = getattr(sys, "last_value", None)
     for engine in engines():
-        engine.close("its process is ending" + ("" if uncaught is None else f" with {uncaught!r}"))
+        reason = "its process is ending" + ("" if uncaught is None else f" with {uncaught!r}")
+        engine.close(reason, has_finished=uncaught is None)
 
 
 def ranks_of(group_name: str) -> list[int]:

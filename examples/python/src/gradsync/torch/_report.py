@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Outcome = Literal["reduced", "no_weight", "abandoned", "all_joined", "rejected"]
+Outcome = Literal["reduced", "no_weight", "abandoned", "all_joined", "rejected", "dropped"]
 _OUTCOMES: tuple[Outcome, ...] = ("reduced", "no_weight", "abandoned", "all_joined", "rejected")
 
 
@@ -44,12 +44,20 @@ class StepReport:
     text: str = field(repr=False)
     overlap_off: str | None = None
     """Why the buckets waited for the end of backward, if they did."""
+    ranks: list[int] = field(default_factory=list)
+    """Those that took part. With `min_ranks` they keep their original numbers."""
 
     def __str__(self) -> str:
         return self.text
 
 
-def report_from(fields: dict[str, Any], names: Sequence[str]) -> StepReport:
+def dropped_report(step: int) -> StepReport:
+    """Of a step that was lost with a rank."""
+    text = f"Step {step} was dropped, because the job's members changed.\n"
+    return StepReport(step, "dropped", 0, [], [], [], [], 0, 0, 0, 0, [], text)
+
+
+def report_from(fields: dict[str, Any], names: Sequence[str], size: int) -> StepReport:
     """Turns the extension's numbers into names."""
     fields["outcome"] = _OUTCOMES[fields["outcome"]]
     for key in ("unused", "late"):
@@ -60,4 +68,4 @@ def report_from(fields: dict[str, Any], names: Sequence[str]) -> StepReport:
     ]
     if fields["overlap_off"] is not None:
         fields["text"] += f"  Overlap is off, because {fields['overlap_off']}.\n"
-    return StepReport(**fields)
+    return StepReport(**fields, ranks=list(range(size)))

@@ -39,6 +39,7 @@ class Options:
     init_sync: bool
     postpones_buffers: bool
     """Buffers with no rule have "before_forward"."""
+    min_ranks: int | None = None
 
     def __post_init__(self) -> None:
         if self.wire_dtype not in _WIRES:
@@ -131,6 +132,7 @@ class Setup:
     device: torch.device
     gpu: Gpu | None
     group: Group | None
+    membership: Any  # a `_C.Membership` in place of the group, or None
     caps: list[int]
     caps_are_listed: bool
     wire: str

@@ -88,7 +88,6 @@ class DdpSurface(TorchDDP):
             )
         self._live.install_hook(hook, state)
         self._logged["comm_hook"] = getattr(hook, "__qualname__", type(hook).__qualname__)
-        self.require_backward_grad_sync = self.require_backward_grad_sync  # for the new reducer
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         hooks = {

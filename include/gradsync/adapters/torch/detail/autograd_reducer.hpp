@@ -17,6 +17,7 @@
 #include "gradsync/adapters/torch/detail/pass_control.hpp"
 #include "gradsync/adapters/torch/detail/shard_exchange.hpp"
 #include "gradsync/bucketing/sharded.hpp"
+#include "gradsync/checkpoint.hpp"
 
 namespace gradsync::detail::autograd {
 
@@ -260,6 +261,21 @@ class AutogradReducer final : public Listener {
   auto exchange_shards(Work work) {
     const std::scoped_lock lock(mutex_);
     return work(shards_);
+  }
+
+  /// For the reducer that takes this one's place, even if this one has failed.
+  std::vector<std::byte> save_replicated(std::uint64_t step) {
+    const std::scoped_lock lock(mutex_);
+    return save_replicated_state(reducer_, step);
+  }
+
+  /// Collective, before the first pass: goes on from `saved`, unless that is empty. From then on
+  /// only `FrontEnd::agree_on_step` hears of a failure.
+  void take_over(std::span<const std::byte> saved) {
+    const std::scoped_lock lock(mutex_);
+    if (!saved.empty()) restore_state(reducer_, saved, Restore::replicated, pass_.stream());
+    access_.channel().drain();
+    ChannelControl::defer_failure(access_.channel());
   }
 
   /// Tells the peers that this rank is gone, so that they do not wait for the deadline.

@@ -50,7 +50,7 @@ class ForwardBroadcast {
     } catch (...) {
       state_ = State::done;
       channel_.fail(std::current_exception());
-      throw;
+      if (ChannelControl::stops_calls(channel_)) throw;
     }
     state_ = State::done;
     ++count_;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <vector>
 
@@ -30,6 +31,11 @@ struct FrontEnd {
   std::function<void()> after_local_pass{};
   /// Called when a step's backward pass has ended. If it throws, the step is abandoned.
   std::function<void()> check_pass{};
+  /// For a job that may lose ranks: called when a step has its result on this rank, or has ended in
+  /// `failure`. Returns whether it counts. If not, `after_step` must replace the reducer. It may
+  /// change the `verdict`, which a step that is complete on every rank throws.
+  std::function<bool(const std::exception_ptr& failure, std::exception_ptr& verdict)>
+      agree_on_step{};
   /// Runs when a step's result is in the gradients, or when the step has none.
   std::function<void(bool reduced)> after_step{};
   /// The buffers that are about to be written. If `graph_lives`, copies stand in for those that a

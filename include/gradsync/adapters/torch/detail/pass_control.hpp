@@ -77,8 +77,10 @@ class PassControl {
   /// After every reducer in the pass has ended it. If this one is `alone`, there was no other.
   void complete_pass(bool threw, bool alone) {
     // A GPU's step goes on only while its caller waits, and later calls may come in any order.
+    // And a reducer that may be replaced must be so before the next pass begins.
     const bool waits = !threw || steps_owed_ > 0 || settings_.shares_its_channel ||
-                       parts_.capture.active() || (is_gpu(pass_.device) && !alone);
+                       settings_.front_end.agree_on_step || parts_.capture.active() ||
+                       (is_gpu(pass_.device) && !alone);
     waits ? finisher_.complete() : finisher_.start();
     for (int owed = std::exchange(steps_owed_, 0); owed > 0; --owed) {
       begin(PassKind::step, false);
@@ -127,6 +129,9 @@ class PassControl {
     if (reduces && settings_.front_end.begin_step) settings_.front_end.begin_step();
     if (reduces) broadcast_buffers(From::step, true);
     if (capture.is_wanted()) {
+      if (settings_.front_end.agree_on_step) {
+        throw UsageError("with min_ranks the host ends each step, so no pass can be captured.");
+      }
       if (reduces) parts_.tables.refuse_capture();
       capture.begin(reduces, parts_.state.memory());
     }

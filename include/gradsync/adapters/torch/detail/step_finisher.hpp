@@ -77,28 +77,65 @@ class StepFinisher {
     parts_.capture.within([&] {
       start();
       stage_ = Stage::nothing;
-      or_fail([&] {
-        try {
-          pass_.reducer->wait(pass_.stream());
-        } catch (const DriftError&) {
-          verdict = std::current_exception();
-        }
-        const StepReport& report = pass_.reducer->report();
-        const CombinedNote note = pass_.access->combined_note();
-        publish(report, note);
-        restore_kept();
-        parts_.broadcast.set_due((note.flags & flag::has_default_buffers) != 0);
-        if (auto drift = parts_.replicas.judge(note, report)) verdict = std::move(drift);
-        if (!verdict) verdict = UnsyncedGradients::judge(note, report.step);
-        const auto& tell = settings_.front_end.after_step;
-        if (tell) tell(report.outcome == Outcome::reduced);
-      });
+      const bool counts = collect_and_agree(verdict);
+      const auto& tell = settings_.front_end.after_step;
+      if (tell)
+        or_fail([&] { tell(counts && pass_.reducer->report().outcome == Outcome::reduced); });
       parts_.capture.end();
     });
     if (verdict) std::rethrow_exception(verdict);
   }
 
  private:
+  /// Waits for the step, and runs the collectives that follow it. Returns its verdict.
+  std::exception_ptr collect() {
+    std::exception_ptr verdict;
+    try {
+      pass_.reducer->wait(pass_.stream());
+    } catch (const DriftError&) {
+      verdict = std::current_exception();
+    }
+    const StepReport& report = pass_.reducer->report();
+    const CombinedNote note = pass_.access->combined_note();
+    publish(report, note);
+    restore_kept();
+    parts_.broadcast.set_due((note.flags & flag::has_default_buffers) != 0);
+    if (auto drift = parts_.replicas.judge(note, report)) verdict = std::move(drift);
+    return verdict ? verdict : UnsyncedGradients::judge(note, report.step);
+  }
+
+  /// Returns whether the step counts.
+  bool collect_and_agree(std::exception_ptr& verdict) {
+    const auto& agree = settings_.front_end.agree_on_step;
+    if (!agree) {
+      or_fail([&] { verdict = collect(); });
+      return true;
+    }
+    if (has_dropped_) {
+      table_.discard();
+      throw UsageError(
+          "backward passes ran on several threads at once while a rank was lost, so the later "
+          "ones have no step. With min_ranks, run them one after another.");
+    }
+    std::exception_ptr failure;
+    try {
+      or_fail([&] {
+        verdict = collect();
+        pass_.access->channel().drain();
+        pass_.access->channel().throw_if_failed();
+      });
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    or_fail([&] { has_dropped_ = !agree(failure, verdict); });
+    if (!has_dropped_) {
+      pass_.access->queue_deferred_work();
+      return true;
+    }
+    table_.discard();
+    return false;
+  }
+
   AdapterNote note_for(Stage ending) {
     const bool captures = parts_.capture.active();
     const auto& list = settings_.front_end.list_buffers;
@@ -174,6 +211,7 @@ class StepFinisher {
   bool graph_lives_ = false;
   double weight_ = 1;
   bool has_report_ = false;
+  bool has_dropped_ = false;  ///< So another reducer has taken this one's place.
 };
 
 }  // namespace gradsync::detail::autograd

@@ -1,0 +1,1 @@
+"""What `min_ranks` adds to a wrapper: it outlives a lost rank, and takes ranks in."""
