@@ -74,7 +74,9 @@ class Operand {
       : on_device_(on_device(tensor)), reads_(reads), writes_(writes) {
     if (!tensor.defined()) return;
     if (!on_device_) {
-      host_ = writes ? tensor : tensor.clone();
+      // Never the caller's object: dropping one that Python owns takes the interpreter's lock,
+      // whose holder may be waiting for the simulator's.
+      host_ = writes ? tensor.tensor_data() : tensor.clone();
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
         host_.unsafeGetTensorImpl()->set_wrapped_number(true);
       }
