@@ -1,6 +1,6 @@
 """`param.main_grad`, and a way to step a stock optimizer with it."""
 
-import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -56,28 +56,40 @@ class _Attribute:
             raise AttributeError("main_grad")
 
 
-def _clip_unless_main_grads(
-    clip: Callable[..., None], parameters: list[nn.Parameter], *args: Any, **kwargs: Any
-) -> None:
-    for parameter in parameters:
-        owner = _owner_of(parameter) if parameter.grad is None else None
-        if owner is not None and owner[0].main_grad(owner[1]) is not None:
-            name = owner[0].names[owner[1]]
-            raise UsageError(
-                f"clip_grad_norm_ reads .grad, so it would not clip the main grad of {name!r}. Use "
-                "MasterWeights.step(optimizer, max_norm) or ShardedOptimizer.clip_grad_norm_.",
-                parameters=[name],
-            )
-    clip(parameters, *args, **kwargs)
+def _refusing_main_grads(clip: Callable[..., None], what: str, remedy: str) -> Callable[..., None]:
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        for parameter in parameters:
+            owner = _owner_of(parameter) if parameter.grad is None else None
+            if owner is not None and owner[0].main_grad(owner[1]) is not None:
+                name = owner[0].names[owner[1]]
+                raise UsageError(
+                    f"{what} reads .grad, so it would not clip the main grad of {name!r}. {remedy}",
+                    parameters=[name],
+                )
+        clip(parameters, *args, **kwargs)
+
+    return checked
+
+
+def _guard_stock_clipping() -> None:
+    """It replaces what PyTorch's functions call, so it does not matter how they were imported."""
+    names, name = vars(clip_grad), "_clip_grads_with_norm_"
+    remedy = "Use MasterWeights.step(optimizer, max_norm) or ShardedOptimizer.clip_grad_norm_."
+    names[name] = _refusing_main_grads(names[name], "clip_grad_norm_", remedy)
+    # This one passes its parameters to no other function, but a decorator holds its body.
+    body = inspect.unwrap(decorated := clip_grad.clip_grad_value_)
+    for cell in decorated.__closure__ or ():
+        if cell.cell_contents is body:
+            remedy = "Call clamp_ on each parameter's main_grad."
+            cell.cell_contents = _refusing_main_grads(body, "clip_grad_value_", remedy)
 
 
 def provide(engine: "Engine") -> None:
     """Gives the engine's parameters their main grads."""
     if not isinstance(vars(nn.Parameter).get("main_grad"), _Attribute):
         nn.Parameter.main_grad = _Attribute()  # type: ignore[attr-defined]
-        # `clip_grad_norm_` looks this name up in each call, however it was itself imported.
-        names, name = vars(clip_grad), "_clip_grads_with_norm_"
-        names[name] = functools.partial(_clip_unless_main_grads, names[name])
+        _guard_stock_clipping()
     for key in [key for key, (ref, _) in _owners.items() if ref() is None]:
         del _owners[key]
     for index, parameter in enumerate(engine.parameters):
