@@ -138,6 +138,11 @@ void bind(py::module_& module) {
   (void)pthread_atfork(nullptr, nullptr, &Handlers::after_fork);
   module.def("in_backward", &in_backward);
   module.def("pass_is_partial", &pass_is_partial);
+  module.def("hash_of", [](const at::Tensor& tensor) {
+    const py::gil_scoped_release release;
+    const bool has_gaps = !tensor.is_non_overlapping_and_dense();
+    return ParameterShares::hash(has_gaps ? tensor.contiguous() : tensor);
+  });
   bind_membership(module);
   py::class_<Handle>(module, "Handle")
       .def(py::init<const py::object&>())

@@ -250,6 +250,27 @@ def test_a_sharded_step_sends_what_an_all_reduce_does_and_waits_for_nothing(r):
     print(mine, theirs)
 
 
+@ranks.on_ranks(2)
+def test_comparing_gradients_and_watching_the_optimizers_class_wait_for_nothing(r):
+    def counts(shards_gradients):
+        model = DistributedDataParallel(ranks.mlp())
+        settings = {"momentum": 0.9, "nesterov": True, "foreach": True}
+        optimizer = ShardedOptimizer(
+            model.parameters(), torch.optim.SGD, shards_gradients, **settings
+        )
+
+        def train():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            model.module[0].weight.grad.div_(tokens)
+            optimizer.step()
+
+        return [count(train) for _ in range(3)][-1]
+
+    x, tokens = r.batch(0), torch.full((), 3.0)
+    assert [counts(shards_gradients).waits for shards_gradients in (False, True)] == [0, 0]
+
+
 def test_the_manual_has_these_counts():
     assert page.faults(WRAPPER, page.full_table(WRAPPER, ours())) == []
     assert page.faults("summary", page.summary()) == []

@@ -6,12 +6,13 @@ Replicas that differ give an unsharded loop's mistakes away. Here the gather wou
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from gradsync.errors import MismatchError, UsageError
 from gradsync.torch._engine import Engine
+from gradsync.torch._sharded.gradient_check import Digests, GradientCheck
 from gradsync.torch._sharded.inner import Group, settings_of
 from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.peers import Peers
@@ -20,8 +21,6 @@ from gradsync.torch._sharded.split import Split
 
 Groups = Sequence[tuple[Group, Sequence[Shard]]]
 Gradients = Mapping[Shard, torch.Tensor | Part]
-
-SAMPLES = 8  # whole gradients of which the ranks compare a few elements in each step
 
 
 def require_distinct(parameters: Sequence[torch.Tensor]) -> None:
@@ -72,7 +71,11 @@ def require_reduced(
 
 
 def require_same(
-    engine: Engine, groups: Groups, gradients: Gradients, calls: Mapping[str, object]
+    engine: Engine,
+    groups: Groups,
+    gradients: Gradients,
+    calls: Mapping[str, object],
+    check: GradientCheck,
 ) -> None:
     """Collective. `calls` has the optimizer's methods that have run since its last update."""
     if engine.options.size == 1:
@@ -85,9 +88,10 @@ def require_same(
         if shard in gradients
     ]
     settings = [(n, k, _plain(v)) for n, (g, _) in enumerate(groups) for k, v in _sorted(g)]
-    called, samples = sorted(calls.items()), _samples(engine, gradients)
-    same_updates, same_settings, same_calls, same_samples = peers.compare(
-        updated, settings, called, samples
+    called = sorted(calls.items())
+    digests, arrived = check.digests(engine, gradients), check.oldest()
+    same_updates, same_settings, same_calls, same_digests, same_arrival, same_arrived = (
+        peers.compare(updated, settings, called, digests, arrived is None, arrived)
     )
     if not same_updates:
         rank, (name, *_) = _first_difference(peers, updated)
@@ -112,29 +116,30 @@ def require_same(
             "ranks must call it, with the same arguments. Nothing was updated.",
             ranks=[rank],
         )
-    if not same_samples:
-        rank, (name, _) = _first_difference(peers, samples)
-        raise MismatchError(
-            f"ranks 0 and {rank} have different gradients of {name!r}, which a sharded optimizer "
-            "would mix. All ranks must clip, scale and change them alike. Nothing was updated.",
-            ranks=[rank],
-            parameters=[name],
-        )
+    if not same_digests:
+        _refuse_gradients(peers, digests, "Nothing was updated.")
+    if arrived is not None and same_arrival:
+        if not same_arrived:
+            count = check.drop_all()
+            _refuse_gradients(
+                peers,
+                arrived,
+                f"The GPU has shown this only now, so the last {count} of the optimizer's updates "
+                "may be wrong. The replicas are equal, and this update was not made.",
+            )
+        check.drop_oldest()
+    check.keep_newest()
 
 
-def _samples(engine: Engine, gradients: Gradients) -> list[tuple[str, str]]:
-    """They stand in for the replica check. There are none on a GPU, whose host must not wait."""
-    if engine.device.type != "cpu" or not engine.options.check_replicas:
-        return []
-    whole = [
-        (shard.name, gradient.detach())
-        for shard, gradient in gradients.items()
-        if not isinstance(gradient, Part) and gradient.layout == torch.strided
-    ]
-    return [
-        (name, repr(gradient[(slice(1),) * (gradient.dim() - 1)].flatten()[:4].tolist()))
-        for name, gradient in whole[:: len(whole) // SAMPLES + 1]
-    ]
+def _refuse_gradients(peers: Peers, digests: Digests, outcome: str) -> NoReturn:
+    rank, (name, _) = _first_difference(peers, digests)
+    which = "" if name is None else f" of {name!r}"
+    raise MismatchError(
+        f"ranks 0 and {rank} have different gradients{which}, which a sharded optimizer mixes. "
+        f"All ranks must clip, scale, clear and change them alike. {outcome}",
+        ranks=[rank],
+        parameters=[] if name is None else [name],
+    )
 
 
 def _sorted(group: Group) -> list[tuple[str, Any]]:
@@ -206,6 +211,8 @@ class Order:
             peers.gather([(whole, Split.whole(whole, root, peers.size))])
             if mine is not None and (own := _whole(shard, mine)).layout == torch.strided:
                 whole = own.copy_(whole)  # so that only one copy is alive at a time
+            if isinstance(mine, Part):
+                mine.marker = 1.0  # the ranks are equal again
             gradients[shard] = whole
         if self.found_inf is None:
             return gradients, None

@@ -79,9 +79,8 @@ class ShardedGradients:
             if (part := self.part_of(index)) is None:
                 continue
             carried = self._carried[index] = self._new_part(index)
-            carried.stored = part.values()
-            if part.is_whole and carried.stored is not None:
-                carried.stored = part.split.shard(carried.stored, engine.options.rank)
+            part.keep_shard(engine.options.rank)
+            carried.stored, carried.marker = part.values(), part.marker
             if part.unreduced is None:
                 _leave_reducer(carried)
             if not engine.options.main_grad:
@@ -113,6 +112,7 @@ class ShardedGradients:
             part = carried.get(index) or self._new_part(index)
             part.is_whole = is_whole
             if (result := results.get(index)) is not None:
+                part.marker = part.marker + 1 if index in carried else 1.0
                 new = result if is_whole else part.split.shard(result, engine.options.rank)
                 part.stored = new if part.stored is None else new.add_(part.stored)
             self._show(index, part)

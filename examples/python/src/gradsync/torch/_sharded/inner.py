@@ -40,6 +40,12 @@ class Inner:
     def takes_loss_scale(self) -> bool:
         return bool(getattr(self._optimizer, "_step_supports_amp_scaling", False))
 
+    def may_write_gradients(self, group: Group) -> bool:
+        """Of PyTorch's classes only SGD does, and not if it first makes a copy to add the decay."""
+        if self.optimizer_class is torch.optim.SGD:
+            return bool(group["nesterov"]) and not group["weight_decay"]
+        return not self.is_pytorchs
+
     def take_attributes(self, original: Mapping[str, Any]) -> None:
         """From the instance that this one replaces, for arguments that its groups do not show."""
         if self.is_pytorchs:

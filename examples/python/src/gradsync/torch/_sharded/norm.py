@@ -9,7 +9,7 @@ from gradsync.torch._engine import Engine
 from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
-from gradsync.torch._sharded.split import is_dense
+from gradsync.torch._sharded.split import without_gaps
 
 Gradients = Mapping[Shard, torch.Tensor | Part]
 
@@ -39,8 +39,7 @@ def global_norm(engine: Engine, gradients: Gradients, order: float) -> torch.Ten
 
 def _power_of_norm(engine: Engine, tensors: list[torch.Tensor], order: float) -> torch.Tensor:
     if order == 2:
-        packed = [t if is_dense(t) else t.contiguous() for t in tensors]
-        return engine.handle.squared_norm(packed)
+        return engine.handle.squared_norm(list(map(without_gaps, tensors)))
     norms = [torch.zeros((), dtype=torch.float64, device=engine.device)]
     for tensor in tensors:
         dtype = torch.promote_types(tensor.dtype, torch.float32)

@@ -12,8 +12,9 @@ from gradsync.torch import _process
 from gradsync.torch._join import is_under_join, prepare_join_for_shards
 from gradsync.torch._sharded import agreement, kinds, loading, norm, saving
 from gradsync.torch._sharded.blanks import Blanks
+from gradsync.torch._sharded.gradient_check import GradientCheck
 from gradsync.torch._sharded.inner import Group, Inner
-from gradsync.torch._sharded.partial import Part
+from gradsync.torch._sharded.partial import Part, scale_markers
 from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
 from gradsync.torch._sharded.update import update
@@ -57,6 +58,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         # Changed only in place, since Lightning's proxy calls these methods with itself as `self`.
         self._consolidated: list[dict[torch.Tensor, Any]] = []  # at most one
         self._calls: dict[str, object] = {}  # since the last update, for the ranks to compare
+        self._gradient_check = GradientCheck()
         parameters = [p for group in self.param_groups for p in group["params"]]
         self._wrappers = Wrappers(parameters, elementwise, self._follow)
         self._add(self.param_groups)
@@ -120,14 +122,18 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         agreement.require_own_memory(gradients)
         self._consolidated.clear()
         if (loss_scale := getattr(self, "grad_scale", None)) is not None:
-            norm.scale(gradients, loss_scale.to(engine.device).double().reciprocal().float())
+            factor = loss_scale.to(engine.device).double().reciprocal().float()
+            norm.scale(gradients, factor)
+            scale_markers([g for g in gradients.values() if isinstance(g, Part)], factor)
         found_inf = getattr(self, "found_inf", None)
         found_inf = found_inf.to(engine.device) if torch.is_tensor(found_inf) else None
         if engine.joined.ranks:
             order = agreement.Order.of(self._groups(), gradients, found_inf)
             self._follow(engine.joined.order_update(self._follow, order))
         else:
-            agreement.require_same(engine, self._groups(), gradients, self._calls)
+            agreement.require_same(
+                engine, self._groups(), gradients, self._calls, self._gradient_check
+            )
             self._calls.clear()
             update(engine, self._inner, self._groups(), self.state, gradients, found_inf)
 

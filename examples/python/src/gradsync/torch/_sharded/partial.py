@@ -32,6 +32,9 @@ class Part:
         """A multiplication that is put off, since a fused update can do it for free."""
         self.unreduced: torch.Tensor | None = None
         """What passes under `no_sync()` have added since, for the whole parameter."""
+        self.marker: float | torch.Tensor = 1.0
+        """What the loop's scaling and clearing would have made of a 1 in each step's result. The
+        ranks have no element in common, so they compare this."""
 
     def values(self) -> torch.Tensor | None:
         if self.stored is not None and self.factor is not None:
@@ -51,8 +54,15 @@ class Part:
 
     def zero(self) -> None:
         self.stored = self.factor = None
+        self.marker = 0.0
         if self.unreduced is not None:
             self.unreduced.zero_()
+
+    def keep_shard(self, rank: int) -> None:
+        """Drops what other ranks own of a whole gradient."""
+        if self.is_whole and self.stored is not None:
+            self.stored = self.split.shard(self.stored, rank)
+        self.is_whole = False
 
     def expire(self) -> None:
         self.is_current = False
@@ -133,6 +143,7 @@ class PartialGradient(torch.Tensor):
         elif operator in _SCALINGS and _is_number(args[1]) and not kwargs:
             for tensor in plain + [t for part in parts for t in part.tensors()]:
                 _SCALINGS[operator](tensor, args[1])
+            scale_markers(parts, args[1], _SCALINGS[operator] is torch.Tensor.div_)
         elif operator is aten._amp_foreach_non_finite_check_and_unscale_:
             _unscale(parts, plain, *args[1:])
         else:
@@ -144,6 +155,18 @@ _SCALINGS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([aten.mul_, aten._foreach_mul_], torch.Tensor.mul_),
     **dict.fromkeys([aten.div_, aten._foreach_div_], torch.Tensor.div_),
 }
+
+
+def scale_markers(parts: Sequence[Part], number: Any, divides: bool = False) -> None:
+    """A marker becomes a tensor only if a GPU has the number. Equal ones share the work."""
+    scaled: dict[float | torch.Tensor, float | torch.Tensor] = {0.0: 0.0}
+    for part in parts:
+        if (old := part.marker) not in scaled:
+            if not isinstance(old, torch.Tensor):
+                old = torch.tensor(old, dtype=torch.float64, device="cpu")
+            new = (old / number if divides else old * number).reshape(())
+            scaled[part.marker] = new.item() if new.device.type == "cpu" else new
+        part.marker = scaled[part.marker]
 
 
 def _is_number(value: object) -> bool:
@@ -164,5 +187,6 @@ def _unscale(
         parts[0].refuse("without its wrapper, a GradScaler")
     if tensors := plain + [tensor for part in parts for tensor in part.tensors()]:
         torch._amp_foreach_non_finite_check_and_unscale_(tensors, found_inf, factor)
+    scale_markers(parts, factor)
     if not engine.joined.ranks:
         found_inf.copy_(Peers(engine).values_of(found_inf).max())

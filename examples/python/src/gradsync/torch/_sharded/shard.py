@@ -36,6 +36,10 @@ class Shard:
         self._master_is_set = False
         self.was_updated = False
         """On any rank, or else it was loaded."""
+        self.was_stepped = False
+        """By this optimizer, whatever it has loaded."""
+        self.gradient_is_written = False
+        """On a GPU: the optimizer's class has been seen to write to it."""
         dtype = parameter.dtype if not has_master and _can_train(parameter) else torch.float32
         self.tensor = nothing_of(parameter, dtype).requires_grad_()
 
@@ -100,6 +104,12 @@ class Shard:
         if isinstance(part, Part) and not (part.is_current and part.split == self.split):
             part.refuse("the sharded optimizer")
         return part
+
+    def clear_gradient(self) -> None:
+        engine = None if self.engine is None else self.engine()
+        if engine is not None and engine.options.main_grad:
+            engine.assign_main_grad(self.index, None)
+        self.parameter.grad = None
 
     def own_gradient(self, gradient: torch.Tensor | Part) -> torch.Tensor:
         """Of `gradient()`, before a part's factor."""

@@ -73,6 +73,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
+def without_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_dense(tensor) else tensor.contiguous()
+
+
 class Dealer:
     """Splits tensors, and gives those that stay whole to the rank that has least so far."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from gradsync.torch._engine import Engine
+from gradsync.torch._sharded.gradient_writes import GradientWrites
 from gradsync.torch._sharded.inner import Group, Inner, States
 from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.peers import Peers
@@ -32,19 +33,21 @@ def update(
     """Collective. On a GPU it returns once PyTorch's stream waits for the last gather."""
     stages = _stages(list(gradients)) if inner.is_pytorchs else [list(gradients)]
     scaling = {} if found_inf is None else {"found_inf": found_inf}
+    writes = GradientWrites(inner, groups, gradients)
     try:
         with _Gathers(engine, len(stages)) as gather:
             for stage in stages:
                 mine = {shard: gradients[shard] for shard in stage if shard.is_held}
-                _update_shards(inner, groups, states, mine, scaling)
+                _update_shards(inner, groups, states, mine, scaling, writes)
                 gather(stage)
+        writes.share(engine)
     except BaseException as error:
         if engine.options.size > 1:  # the replicas differ now, and the peers may be waiting
             engine.close(f"its sharded optimizer raised {error!r}")
         raise
     torch.autograd.graph.increment_version([shard.parameter for shard in gradients])
     for shard in gradients:
-        shard.was_updated = True
+        shard.was_updated = shard.was_stepped = True
 
 
 def _stages(shards: list[Shard]) -> list[list[Shard]]:
@@ -65,6 +68,7 @@ def _update_shards(
     states: States,
     gradients: Gradients,
     scaling: dict[str, torch.Tensor],
+    writes: GradientWrites,
 ) -> None:
     if inner.is_pytorchs:
         groups = [(group, [s for s in shards if s in gradients]) for group, shards in groups]
@@ -78,7 +82,9 @@ def _update_shards(
             if isinstance(gradient, Part) and factor is None:
                 gradient.values()
             shard.tensor.grad = _like(shard.tensor, shard.own_gradient(gradient))
+        writes.before_step()
         inner.step(groups, states, scaling)
+        writes.after_step()
     finally:
         for shard, gradient in gradients.items():
             shard.tensor.grad = None
