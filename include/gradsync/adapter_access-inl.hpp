@@ -73,4 +73,11 @@ GRADSYNC_INLINE bool detail::holds_gradients(ReducerBase& reducer) {
   return parts.state.phase() != Phase::idle || parts.local.any_carried();
 }
 
+GRADSYNC_INLINE bool detail::holds_declarations(ReducerBase& reducer) {
+  const auto& core = Access::core(reducer);
+  const auto lock = core->state().lock();
+  const Declaration& declared = core->state().declared();
+  return declared.weight != 1 || declared.tag || core->metrics().any_set();
+}
+
 }  // namespace gradsync

@@ -70,6 +70,8 @@ namespace detail {
 StepReport& published_report(ReducerBase& reducer) noexcept;
 /// Whether a step has begun, or gradients carry over to the next. Another reducer would lack them.
 bool holds_gradients(ReducerBase& reducer);
+/// Whether the next step has been given a weight, a tag or a metric, which another would lack too.
+bool holds_declarations(ReducerBase& reducer);
 
 }  // namespace detail
 }  // namespace gradsync

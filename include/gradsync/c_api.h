@@ -655,8 +655,8 @@ gradsync_reducer* gradsync_elastic_reducer(gradsync_elastic* elastic);
 gradsync_status gradsync_elastic_membership(const gradsync_elastic* elastic,
                                             gradsync_membership* membership);
 
-/** At the top of each iteration, with the last update queued on `stream` and the gradients cleared:
- * admits the ranks that wait to join, and gives the step's number. */
+/** At the top of each iteration, with the last update queued on `stream`, the gradients cleared and
+ * nothing set for the step: admits the ranks that wait to join, and gives the step's number. */
 gradsync_status gradsync_elastic_begin_step(gradsync_elastic* elastic, void* stream,
                                             uint64_t* step);
 /** Like `gradsync_finish`, but it waits for a GPU and for the ranks to agree that the step counts.

@@ -46,7 +46,7 @@ class Elastic {
 
   /// Call it at the top of each iteration, with the last update queued on `stream` and the
   /// gradients cleared. It admits the ranks that wait to join, and returns the next step's number.
-  /// Throws `UsageError` if the reducer holds gradients.
+  /// Throws `UsageError` if the reducer holds gradients, or the step's weight, tag or metrics.
   std::uint64_t begin_step(Stream stream = {}) {
     core_->begin_step(stream);
     return core_->membership().steps();

@@ -3,8 +3,9 @@
 # GRADSYNC_TEST_AREAS.
 
 gradsync_test(elastic_tests NO_REGISTER LIBRARIES gradsync::compiled SOURCES
-  elastic/detail/vote_test.cpp elastic/detail/wording_test.cpp elastic/faults_test.cpp
-  elastic/membership_test.cpp elastic/misuse_test.cpp elastic/state_test.cpp)
+  elastic/detail/round_test.cpp elastic/detail/vote_test.cpp elastic/detail/wording_test.cpp
+  elastic/faults_test.cpp elastic/membership_test.cpp
+  elastic/misuse_test.cpp elastic/state_test.cpp)
 target_compile_options(elastic_tests PRIVATE -O0)  # it takes longer to compile than to run
 add_test(NAME elastic COMMAND elastic_tests --test-suite-exclude=processes,simulated)
 set_tests_properties(elastic PROPERTIES LABELS "host;faults" TIMEOUT 600)

@@ -25,6 +25,7 @@ class ForkedLives {
 
   [[nodiscard]] const std::string& folder() const { return folder_; }
   void set_shared_memory(bool on) { shared_memory_ = on; }
+  void set_size(int size) { size_ = size; }
 
   pid_t start(int rank, const Script& script) const {
     const pid_t child = fork();
@@ -148,14 +149,21 @@ TEST_SUITE("processes") {
   }
 
   TEST_CASE("once its folder is emptied, a job without its first ranks ends no further step") {
-    const ForkedLives job(1, true);
+    ForkedLives job(1, true);
     const auto never = [](const MembershipChange& /*any*/) { return false; };
+    const std::string running = job.folder() + "/running";
     const pid_t first =
-        job.start(0, {.settled = never, .mid_step = [](Elastic& own, std::uint64_t /*step*/) {
+        job.start(0, {.settled = never, .mid_step = [&](Elastic& own, std::uint64_t /*step*/) {
+                        const std::ofstream marker(running);
                         if (own.ranks().size() == 2) (void)std::raise(SIGKILL);
                       }});
+    while (!std::filesystem::exists(running)) std::this_thread::sleep_for(Seconds(0.01));
+    SUBCASE("the newcomer was told the first size") {}
+    SUBCASE("it was told a larger one") { job.set_size(2); }
+    int steps_alone = 0;
     const Hook empty_folder = [&](Elastic& own, std::uint64_t /*step*/) {
       if (own.ranks().size() == 2) return;
+      if (++steps_alone > 3) (void)std::raise(SIGKILL);  // it should have stopped
       for (const auto& entry : std::filesystem::directory_iterator(job.folder()))
         std::filesystem::remove_all(entry);
     };

@@ -105,6 +105,16 @@ TEST_CASE_FIXTURE(OneWeight, "begin_step is refused while a join would lose grad
   CHECK(job.begin_step() == 2);
 }
 
+TEST_CASE_FIXTURE(OneWeight, "begin_step is refused while a join would lose a declaration") {
+  Elastic job(model, group, {}, {.metrics = {{"loss"}}});
+  SUBCASE("weight") { job.reducer().set_weight(0); }
+  SUBCASE("tag") { job.reducer().set_tag(0); }
+  SUBCASE("metric") { job.reducer().set_metric(0, 0); }
+  CHECK_THROWS_WITH_AS(job.begin_step(), Contains("Set them after begin_step"), UsageError);
+  job.abandon();
+  CHECK(job.begin_step() == 1);
+}
+
 TEST_CASE("an abandoned or rejected step counts as one, and changes no membership") {
   const ElasticGroup group = elastic_threads(2);
   run_threads(2, [&](const backend::Threads& end) {

@@ -111,6 +111,59 @@ def test_all_skip_the_update_if_one_rank_has_not_cleared_its_gradients(second_de
     assert moved == [True, False, False, not second_death, True]
 
 
+def test_all_skip_the_update_if_one_rank_clears_some_gradients_later():
+    def main(rank):
+        module = mlp()
+        model = wrap(module)
+        optimizers = [torch.optim.Adam(part.parameters()) for part in (module[:2], module[2:])]
+        before = bits(module.state_dict())
+        for step in range(3):
+            backward(model, step, 0)
+            if (rank, step) == (0, 1):
+                optimizers[1].zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+        assert bits(module.state_dict()) == before
+
+    run_on_survivors(main)
+
+
+def test_a_loss_scale_stays_equal_if_one_rank_leaves_out_a_dropped_step():
+    def main(rank):
+        module = mlp()
+        model, optimizer = wrap(module), torch.optim.SGD(module.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1, growth_interval=1)
+        for step in range(4):
+            if (rank, step) == (1, 1):
+                die()
+            optimizer.zero_grad()
+            scaler.scale(loss(model(batch(rank, step)))).backward()
+            if (rank, step) != (0, 1):
+                scaler.step(optimizer)
+                scaler.update()
+        return scaler.get_scale(), bits(module.state_dict())
+
+    assert run_on_survivors(main)[0] == 2**3
+
+
+def test_each_drop_is_warned_of_under_pythons_default_filter():
+    def main(rank):
+        module = mlp()
+        model, optimizer = wrap(module), torch.optim.SGD(module[0].parameters(), lr=0.1)
+        with warnings.catch_warnings(record=True, action="default") as caught:
+            for step in range(4):
+                if (rank, step) == (3, 2):
+                    die()
+                backward(model, step, 0)
+                if step % 2:
+                    optimizer.step()
+        texts = [str(one.message) for one in caught]
+        return [sum(words in text for text in texts) for words in ("skip this", "is skipped")]
+
+    with Job(4) as job:
+        assert job.common_result(job.start_all(main)[::2]) == [2, 2]
+
+
 def test_a_layer_that_is_frozen_in_the_dropped_step_skips_its_update_too():
     def main(_rank):
         module = mlp()

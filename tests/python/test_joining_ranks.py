@@ -226,6 +226,36 @@ def test_a_newcomer_falls_in_at_the_top_of_an_iteration(loop):
         job.common_result([*processes, job.start(main, 2)])
 
 
+@pytest.mark.any_device
+def test_main_grads_that_are_not_cleared_outlast_a_join():
+    """The bias is never cleared, and the weight only after the forward at which ranks join."""
+    started = FORK.Event()
+
+    def main(_rank):
+        module = linear().bfloat16()
+        model = wrap(module, main_grad=True)
+        ending = Ending(model, lambda: model.membership.is_newcomer)
+        for step in model.membership.range(10**6):
+            output = model(torch.ones(1, D, dtype=torch.bfloat16))
+            module.weight.main_grad = None
+            (output.sum() * (1 + 2**-7)).backward()
+            ranks.assert_close(module.weight.main_grad, torch.full((D, D), 1 + 2**-7), 1e-6)
+            total = torch.full((D,), (step + 1) * (1 + 2**-7))
+            ranks.assert_close(module.bias.main_grad, total, 1e-5, f"step {step}")
+            with torch.no_grad():
+                module.weight.mul_(0.5)
+            if step == 2:
+                started.set()
+            if ending.is_due():
+                break
+        return bits(module.bias.main_grad), model.report().ranks
+
+    with Job(2) as job:
+        processes = job.start_all(main)
+        assert started.wait(ranks.PATIENCE)
+        assert job.common_result([*processes, job.start(main, 2)])[1] == [0, 1, 2]
+
+
 def test_a_newcomer_begins_in_the_jobs_epoch_or_is_refused():
     started, length, epochs = FORK.Event(), 3, 10**6
 

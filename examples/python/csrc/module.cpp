@@ -180,6 +180,7 @@ void bind(py::module_& module) {
       .def("clear", method(&AutogradReducer::clear))
       .def("clear_main_grad", method(&AutogradReducer::clear_main_grad))
       .def("main_grad", method(&AutogradReducer::main_grad))
+      .def("inherit_main_grad", method(&AutogradReducer::inherit_main_grad))
       .def("last_rank_with_data", method(&AutogradReducer::last_rank_with_data))
       .def("has_graph",
            [](Handle& handle) {

@@ -136,7 +136,8 @@ class StepProtocol {
                   "Every rank must capture its CUDA graphs at the same steps, and replay and "
                   "destroy a StepGraph at the same steps.");
     require_equal(StepRecord::tag, step, "tag",
-                  "The ranks have run different numbers of backward passes or optimizer steps.");
+                  "The ranks have run different numbers of backward passes or optimizer steps, or "
+                  "only some have cleared their gradients.");
     require_equal(StepRecord::loss_scale, step, "loss scale",
                   "Set the same loss scale on every rank.");
   }

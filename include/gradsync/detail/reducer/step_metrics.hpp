@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -44,6 +45,10 @@ class StepMetrics {
                            mine_.size(), " metrics. Name each when you build the reducer."));
     }
     mine_[index] = number_word(value);
+  }
+
+  [[nodiscard]] bool any_set() const noexcept {
+    return std::ranges::any_of(mine_, [](std::uint64_t word) { return word != 0; });
   }
 
   /// Moves this step's values into the record.

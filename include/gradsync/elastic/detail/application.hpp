@@ -211,6 +211,7 @@ class Application {
     if (std::cmp_less(founders.size(), terms_.size) || founders.at(0).token != self_.token) return;
     Generation first{.number = last_.number + 1,
                      .founded = last_.number + 1,
+                     .first_size = terms_.size,
                      .resume = {.steps = terms_.first_step}};
     for (const auto& [rank, member] : founders)
       first.members.emplace_back(member).role = rank == 0 ? Role::holder : Role::founder;

@@ -52,6 +52,11 @@ class ElasticCore {
           "clear and before the first contribution. A loop that accumulates over several steps "
           "calls it before the first of them only.");
     }
+    if (holds_declarations(*reducer_)) {
+      throw UsageError(
+          "begin_step may replace the reducer, and the step's weight, tag and metrics would be "
+          "lost. Set them after begin_step.");
+    }
     if (!std::exchange(has_stepped_, false) || !membership_->has_applicant()) return;
     const StepReport last = reducer_->report();
     or_stop([&] { membership_->admit(); });

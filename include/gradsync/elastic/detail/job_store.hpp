@@ -47,6 +47,13 @@ class JobKeys {
       throw Error("it has lost the job's keys.");
   }
 
+  /// The one after `own`, if it stands. An emptied store would accept a second one.
+  [[nodiscard]] std::optional<Generation> successor_of(const Generation& own) const {
+    std::optional<Generation> next = generation(own.number + 1);
+    require_generation(own);
+    return next;
+  }
+
   /// It stands unless another was proposed first. This is all the consensus that a job needs.
   void propose(const Generation& one) const {
     store_->set_if_absent(key("generation", one.number), encode(one));

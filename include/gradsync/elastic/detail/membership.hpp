@@ -275,7 +275,8 @@ class Membership {
   void barrier(Task task) {
     // Once all members are ranks above the job's first size, ranks 0 to size - 1 could start a
     // second job in a restarted store. So the lowest member checks the store in each step.
-    if (task == Task::step && index_ == 0 && self_.rank >= terms_.size)
+    if (task == Task::step && index_ == 0 &&
+        self_.rank >= std::min(generation_.first_size, terms_.size))
       store_.ask([own = generation_](const JobKeys& keys) { keys.require_generation(own); });
     std::uint64_t applicant = task == Task::step && lookout_.sees_applicant() ? 1 : 0;
     channel().label({"the members' agreement", progress_.steps});

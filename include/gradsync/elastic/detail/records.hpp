@@ -68,6 +68,7 @@ struct CheckIn {
 struct Generation {
   std::uint64_t number = 0;   ///< From 1.
   std::uint64_t founded = 0;  ///< The number of its job's first.
+  int first_size = 0;         ///< How many members that had.
   /// The operations below `operations` count. The reducers are built anew after `steps` steps, and
   /// a step before that is dropped.
   Progress resume{};
@@ -75,7 +76,7 @@ struct Generation {
   std::vector<Token> refused{};   ///< Applicants that some member could not reach.
 
   static void fields(auto& self, auto& io) {
-    io(self.number, self.founded, self.resume, self.members, self.refused);
+    io(self.number, self.founded, self.first_size, self.resume, self.members, self.refused);
   }
 
   /// The member's rank in the generation's backends, or -1.

@@ -82,9 +82,10 @@ class Round {
     const Vote vote(last_, ballots_);
     obstacle_ = vote.obstacle(self_, min_ranks);
     if (!obstacle_.empty()) return look();
-    return store_.ask([proposal = vote.result(applicants_)](const JobKeys& keys) {
+    return store_.ask([last = last_, proposal = vote.result(applicants_)](const JobKeys& keys) {
+      keys.require_generation(last);  // or the proposal would end another job
       keys.propose(proposal);
-      return keys.generation(proposal.number);
+      return keys.successor_of(last);
     });
   }
 
@@ -101,18 +102,20 @@ class Round {
  private:
   /// Reads what is new, and returns the next generation if it stands.
   std::optional<Generation> look() {
-    auto [ballots, next] = store_.ask([next = next_, all = ballots_](const JobKeys& keys) mutable {
-      for (Ballot& one : all) {
-        if (one.check_in || one.farewell) continue;
-        one.check_in = keys.check_in_of(next, one.member.token);
-        one.farewell = keys.farewell_of(one.member.token);
-        one.has_arrived =
-            one.has_arrived || one.check_in || keys.has_arrived(next, one.member.token);
-        // It has lost this very vote, which should come out the same here.
-        if (one.check_in && one.farewell && !one.proven_gone()) one = {one.member, one.check_in};
-      }
-      return std::pair(std::move(all), keys.generation(next));
-    });
+    auto [ballots, next] =
+        store_.ask([last = last_, next = next_, all = ballots_](const JobKeys& keys) mutable {
+          for (Ballot& one : all) {
+            if (one.check_in || one.farewell) continue;
+            one.check_in = keys.check_in_of(next, one.member.token);
+            one.farewell = keys.farewell_of(one.member.token);
+            one.has_arrived =
+                one.has_arrived || one.check_in || keys.has_arrived(next, one.member.token);
+            // It has lost this very vote, which should come out the same here.
+            if (one.check_in && one.farewell && !one.proven_gone())
+              one = {one.member, one.check_in};
+          }
+          return std::pair(std::move(all), keys.successor_of(last));
+        });
     ballots_ = std::move(ballots);
     return next;
   }

@@ -74,7 +74,10 @@ class Vote {
 
   /// `applicants` are in the order in which they applied.
   [[nodiscard]] Generation result(const std::vector<Member>& applicants) const {
-    Generation next{.number = last_.number + 1, .founded = last_.founded, .resume = resume()};
+    Generation next{.number = last_.number + 1,
+                    .founded = last_.founded,
+                    .first_size = last_.first_size,
+                    .resume = resume()};
     for (const auto& [member, says] : chosen_) next.members.emplace_back(member).role = says.role;
     if (!all([](const CheckIn& says) { return says.task == Task::admission; })) return next;
     for (auto one = applicants.rbegin(); one != applicants.rend(); ++one) {

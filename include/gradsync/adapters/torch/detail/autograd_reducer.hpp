@@ -206,6 +206,12 @@ class AutogradReducer final : public Listener {
     }
   }
 
+  void inherit_main_grad(std::size_t index, at::Tensor sum) {
+    const auto lock = enter("inheriting a main grad");
+    if (auto* const own = dynamic_cast<MainGrad*>(table_.entries()[index].dense.get()))
+      own->inherit(std::move(sum));
+  }
+
   /// In backward, memory to add to. So too in a forward pass, which may keep it for backward.
   /// Otherwise the sum so far, or none.
   at::Tensor main_grad(std::size_t index, bool in_forward) {

@@ -19,6 +19,7 @@ class MainGrad final : public Gradient {
   [[nodiscard]] bool lent_for_good() const noexcept override { return for_good_; }
 
   [[nodiscard]] at::Tensor shown() const override {
+    if (inherited_.defined()) return inherited_;
     if (unsent_ == Unsent::in_side) return side_;
     return memory_.held() ? memory_.view() : at::Tensor();
   }
@@ -40,7 +41,14 @@ class MainGrad final : public Gradient {
     return memory;
   }
 
+  /// Before the first pass, which adds to it: the uncleared sum of the reducer that this replaces.
+  void inherit(at::Tensor sum) { inherited_ = std::move(sum); }
+
   void begin_pass() override {
+    if (const at::Tensor sum = std::exchange(inherited_, {}); sum.defined()) {
+      memory_.locate();
+      memory_.add(sum);
+    }
     // Beside a step's result, `.grad` is a copy of it for an optimizer. Otherwise it is new.
     if (std::exchange(has_result_, false)) parameter_.mutable_grad().reset();
     if (for_good_) (void)lend();
@@ -83,6 +91,7 @@ class MainGrad final : public Gradient {
 
   void discard() override {
     memory_.note_dropped();
+    inherited_.reset();
     side_.reset();
     parameter_.mutable_grad().reset();
     has_result_ = false;
@@ -117,6 +126,7 @@ class MainGrad final : public Gradient {
 
   GradientMemory memory_;
   at::Tensor parameter_;
+  at::Tensor inherited_;
   at::Tensor side_;  ///< Stands in for the reducer's memory once the bucket has left.
   Unsent unsent_ = Unsent::none;
   bool lent_ = false;

@@ -24,22 +24,25 @@ class IncompleteGradients:
 
     def __init__(self) -> None:
         self._indices: set[int] = set()
-        # Every rank has the same values in these two, so they can decide on a collective.
+        # Every rank has the same values in these, so they can decide on a collective.
         self._any_rank_has_some = False
         self._ranks_may_differ = False
+        self._dropped_step = 0  # in the warnings, of which Python would hide a repeated text
+        self._is_new_drop = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"indices": sorted(self._indices), "any_rank": self._any_rank_has_some}
+        shared = self._any_rank_has_some, self._ranks_may_differ, self._dropped_step
+        return {"indices": sorted(self._indices), "shared": shared}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A rank joins only after a reduced step, when the ranks do not differ."""
         self._mark(state["indices"])
-        self._any_rank_has_some = state["any_rank"]
+        self._any_rank_has_some, self._ranks_may_differ, self._dropped_step = state["shared"]
 
-    def note_drop(self, engine: "Engine") -> None:
+    def note_drop(self, engine: "Engine", step: int) -> None:
         """Frozen parameters count too, since they may have had gradients from earlier passes."""
         self._mark(range(len(engine.parameters)))
-        self._any_rank_has_some = self._ranks_may_differ = True
+        self._any_rank_has_some = self._ranks_may_differ = self._is_new_drop = True
+        self._dropped_step = step
 
     def note_step_without_gradients(self) -> None:
         """After such a step, some ranks may run their optimizer or `zero_grad` and others not."""
@@ -49,19 +52,29 @@ class IncompleteGradients:
         """Collective. A gradient that is incomplete on one rank is now so on all."""
         if not self._ranks_may_differ:
             return
-        own = torch.tensor([i in self._indices for i in range(len(engine.names))], device="cpu")
-        rows = group.gather_rows(own, "the check for incomplete gradients")
-        self._mark(rows.any(0).nonzero().flatten().tolist())
-        self._any_rank_has_some, self._ranks_may_differ = bool(self._indices), False
+        own = [(i in self._indices, p.requires_grad) for i, p in enumerate(engine.parameters)]
+        rows = group.gather_rows(
+            torch.tensor(own, device="cpu"), "the check for incomplete gradients"
+        )
+        is_marked, is_trained = rows.any(0).unbind(1)
+        self._mark(is_marked.nonzero().flatten().tolist())
+        self._any_rank_has_some = bool(self._indices)
+        # One rank alone may yet clear what is left. Frozen parameters can stay marked for good.
+        self._ranks_may_differ = bool((is_marked & is_trained).any())
+        if self._is_new_drop:
+            self._is_new_drop = False
+            self._warn_of_updates_by_hand(engine)
+
+    def _warn_of_updates_by_hand(self, engine: "Engine") -> None:
         held = engine.optimizers.held_ids()
         if any(
             engine.parameters[i].requires_grad and _id_in_optimizer(engine, i) not in held
             for i in self._indices
         ):
             warnings.warn(
-                "a step was dropped, and with it the gradients that had been accumulated. If the "
-                "loop accumulates, and updates parameters without an optimizer, skip this update "
-                "or accumulate under no_sync.",
+                f"step {self._dropped_step} was dropped, and with it the gradients that had been "
+                "accumulated. If the loop accumulates, and updates parameters without an "
+                "optimizer, skip this update or accumulate under no_sync.",
                 stacklevel=2,
             )
 
@@ -88,8 +101,9 @@ class IncompleteGradients:
         if had_any:
             warnings.warn(
                 f"this update of the {type(optimizer).__name__} is skipped, since its first passes "
-                "may have gone with a dropped step. If the loop does not accumulate, or counts its "
-                "passes from zero after a dropped step, call zero_grad there.",
+                f"may have gone with the dropped step {self._dropped_step}. If the loop does not "
+                "accumulate, or counts its passes from zero after a dropped step, call zero_grad "
+                "there.",
                 stacklevel=2,
             )
 

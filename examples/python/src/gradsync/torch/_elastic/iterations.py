@@ -10,8 +10,7 @@ _STEPS_TO_RULE_OUT_AN_OPTIMIZER = 64  # until then, the steps may be its first m
 class Iterations:
     """An iteration ends with an update. With several optimizers, it ends with the last one's."""
 
-    def __init__(self, has_main_grads: bool) -> None:
-        self._has_main_grads = has_main_grads  # which a new reducer would not take over
+    def __init__(self) -> None:
         self._order = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()
         self._successors: dict[int, int] = {}
         self._optimizers = 0
@@ -43,7 +42,7 @@ class Iterations:
             return False
         if self._last is None:  # updates by hand, which through `.data` leave no trace
             is_top = (
-                (is_marked and not self._has_main_grads)
+                is_marked
                 or self._steps >= _STEPS_TO_RULE_OUT_AN_OPTIMIZER
                 or sum(p._version for p in parameters) != self._version
             )

@@ -48,7 +48,7 @@ class Member:
         self.marks_iterations = False
         # False on a newcomer that has not read the step, whose loop may run past the job's end.
         self.knows_progress = True
-        self._iterations = Iterations(options.main_grad)
+        self._iterations = Iterations()
         self._saved = b""  # the last complete reducer's state
         self._is_complete = False
         self._report: StepReport | None = None  # of a step whose reducer has been replaced
@@ -109,6 +109,7 @@ class Member:
         is_top = self._iterations.take_top(self._engine.parameters, is_marked)
         if is_top and self.membership.has_applicant():
             self._report = self._engine.report()
+            self.state.main_grads.take(self._engine)
             self.membership.admit()
             self._set_up()
 
@@ -118,7 +119,7 @@ class Member:
         if self.membership.owes_set_up():
             self.has_dropped_step = True
             self._report = dropped_report(self.membership.steps() - 1)
-            self.state.incomplete.note_drop(self._engine)
+            self.state.incomplete.note_drop(self._engine, self._report.step)
             self._set_up()
         elif was_reduced:
             self.state.incomplete.note_reduced_step(self._engine, self.group)
@@ -153,6 +154,7 @@ class Member:
             raise
         if fields is not None:
             change = MembershipChange(*fields)
+            self.state.main_grads.hand_over(self._engine)
             self.has_joined = True
             self._set_ranks(list(change.ranks))
             for callback in self.callbacks:

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradsync.errors import MismatchError, UsageError
 from gradsync.torch._elastic.accumulation import IncompleteGradients
+from gradsync.torch._elastic.main_grads import UnclearedMainGrads
 from gradsync.torch._elastic.module_state import ModuleState
 from gradsync.torch._elastic.transfer import Parcel
 from gradsync.torch._optimizers import parameters_in
@@ -27,6 +28,7 @@ class JobState:
         self._stop: int | None = None
         self.loop = {"iteration": 0, "stop": 0}
         self.incomplete = IncompleteGradients()
+        self.main_grads = UnclearedMainGrads()
 
     def register(self, name: str, holder: Any) -> None:
         if not (_has_state_dict(holder) or isinstance(holder, torch.Tensor | dict | list)):
@@ -90,6 +92,7 @@ class JobState:
             "the module": ModuleState(engine),
             "the loop": self.loop,
             "the incomplete gradients": self.incomplete,
+            "the main grads": self.main_grads,
             **dict(ordered),
         }
 
