@@ -45,6 +45,8 @@ def test_stock_clipping_is_refused_where_it_would_miss_a_main_grad(r):
     loss(model(r.batch(0))).backward()
     with pytest.raises(gradsync.UsageError, match="would not clip the main grad of 'weight'"):
         nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    with pytest.raises(gradsync.UsageError, match="would not clip the main grad of 'weight'"):
+        nn.utils.clip_grad_norm_(MasterWeights(model).parameters(), 1e-3)
     for parameters in (model.parameters(), model.module.weight):
         with pytest.raises(gradsync.UsageError, match="clip_grad_value_ reads .grad.*'weight'"):
             nn.utils.clip_grad_value_(parameters=parameters, clip_value=2**-10)

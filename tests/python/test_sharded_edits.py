@@ -4,7 +4,7 @@ import gradsync
 import pytest
 import torch
 from gradsync.torch import ShardedOptimizer
-from ranks import assert_close, linear, loss, mlp, on_ranks
+from ranks import D, Net, assert_close, linear, loss, mlp, on_ranks
 from sharding import Pair, average, small_shards  # noqa: F401
 from torch import nn, optim
 
@@ -17,7 +17,7 @@ def assert_same_gradients(pair):
 
 
 class Editing(optim.Optimizer):
-    """SGD that first calls `edit` with each parameter."""
+    """SGD that first calls `edit` with each parameter and its state."""
 
     def __init__(self, params, edit):
         super().__init__(params, {})
@@ -26,20 +26,27 @@ class Editing(optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
-            self.edit(p)
+            self.edit(p, self.state[p])
             if p.grad is not None:
                 p.sub_(p.grad, alpha=0.1)
 
 
-def consume(p):
+def consume(p, _state):
     p.sub_(p.grad, alpha=0.1)
     p.grad = None
 
 
+def look_ahead(p, state):
+    old = p.grad
+    p.grad = 2 * old - state.get("last", old)
+    state["last"] = old
+
+
 EDITS = {
-    "in place": lambda p: p.grad.clamp_(-0.01, 0.01),
-    "through .data": lambda p: p.grad.data.add_(p.data, alpha=0.5),
-    "replaced": lambda p: setattr(p, "grad", p.grad + 0.5 * p),
+    "in place": lambda p, _: p.grad.clamp_(-0.01, 0.01),
+    "through .data": lambda p, _: p.grad.data.add_(p.data, alpha=0.5),
+    "new .data": lambda p, _: setattr(p.grad, "data", p.grad + 0.5 * p),
+    "replaced, and the old one kept": look_ahead,
     "cleared": consume,
 }
 
@@ -61,6 +68,22 @@ def test_what_the_class_does_to_a_gradient_reaches_all_of_it(r):
                 pair.step()
                 if not sharded:
                     assert_same_gradients(pair)
+
+
+@on_ranks(2)
+def test_a_class_may_replace_a_sparse_gradient_or_its_data(r):
+    for edit in (
+        lambda p, _: setattr(p, "grad", p.grad.to_dense()),
+        lambda p, _: setattr(p.grad, "data", p.grad * 0.5),
+    ):
+        table = nn.Embedding(2, D, sparse=True)
+        module = Net(lambda m, x: m.table((x > 0).long()), table=table)
+        pair = Pair(r, module, Editing, edit=edit, sharding="elementwise")
+        for seed in range(2):
+            pair.backward(seed)
+            pair.twin.table.weight.grad = pair.twin.table.weight.grad.to_sparse(1)
+            pair.step()
+            assert_same_gradients(pair)
 
 
 @on_ranks(2)
@@ -140,6 +163,31 @@ def test_one_edit_that_differs_by_rank_is_refused(r):
         pair.train(2, 3)
 
 
+@on_ranks(2)
+def test_whole_gradients_are_compared_by_element_and_for_each_wrapper_that_wants_it(r):
+    unchecked, model = r.wrap(linear(), check_replicas=False), r.wrap(linear())
+    optimizer = ShardedOptimizer([*unchecked.parameters(), *model.parameters()], optim.SGD)
+    loss(model(unchecked(r.batch(0)))).backward()
+    weight = model.module.weight
+    if r.rank == 1:
+        weight.grad = weight.grad.t()
+    with pytest.raises(gradsync.MismatchError, match="different gradients of"):
+        optimizer.step()
+    if r.rank == 1:
+        weight.grad = weight.grad.contiguous().t()  # the first values, in another layout
+    optimizer.step()
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_a_clip_that_differs_by_rank_is_refused_though_an_equal_one_follows(r):
+    pair = Pair(r, mlp(), optim.SGD, True, lr=0.1)
+    pair.backward(0)
+    pair.optimizer.clip_grad_norm_(0.01 * (1 + r.rank))
+    pair.optimizer.clip_grad_norm_(100)
+    assert step_until_refused(r, pair)[1] <= 1
+
+
 @pytest.mark.any_device
 @on_ranks(2)
 def test_sharded_gradients_that_only_one_rank_clears_or_unscales_are_refused(r):
@@ -162,10 +210,14 @@ def test_sharded_gradients_that_only_one_rank_clears_or_unscales_are_refused(r):
 @pytest.mark.any_device
 @on_ranks(2)
 def test_edits_that_come_to_the_same_are_accepted(r):
-    pair = Pair(r, mlp(), optim.SGD, True, lr=0.1)
+    def consume_and_zero(p, _state):
+        p.sub_(p.grad, alpha=0.1)
+        p.grad.zero_()
+
+    pair = Pair(r, mlp(), Editing, True, edit=consume_and_zero, sharding="elementwise")
     for seed in range(3):
-        pair.optimizer.zero_grad(set_to_none=r.rank == 0)
-        pair.stock.zero_grad()
+        if seed == 1:
+            pair.optimizer.zero_grad(set_to_none=r.rank == 0)
         with pair.model.no_sync():
             for one in (pair.model, pair.twin):
                 loss(one(r.batch(seed + 10))).backward()

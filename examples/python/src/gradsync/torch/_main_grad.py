@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsync.errors import UsageError
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from gradsync.torch._engine import Engine
 
 _owners: dict[int, tuple["weakref.ref[Engine]", int]] = {}
+_originals = WeakIdKeyDictionary()  # of the master weights
 
 
 def _owner_of(parameter: nn.Parameter) -> "tuple[Engine, int] | None":
@@ -60,7 +62,9 @@ def _refusing_main_grads(clip: Callable[..., None], what: str, remedy: str) -> C
     def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         for parameter in parameters:
-            owner = _owner_of(parameter) if parameter.grad is None else None
+            if parameter.grad is not None:
+                continue
+            owner = _owner_of(_originals.get(parameter, parameter))
             if owner is not None and owner[0].main_grad(owner[1]) is not None:
                 name = owner[0].names[owner[1]]
                 raise UsageError(
@@ -81,7 +85,7 @@ def _guard_stock_clipping() -> None:
     body = inspect.unwrap(decorated := clip_grad.clip_grad_value_)
     for cell in decorated.__closure__ or ():
         if cell.cell_contents is body:
-            remedy = "Call clamp_ on each parameter's main_grad."
+            remedy = "Call clamp_ on each parameter's main_grad, with whole gradients."
             cell.cell_contents = _refusing_main_grads(body, "clip_grad_value_", remedy)
 
 
@@ -137,6 +141,7 @@ class MasterWeights:
         for parameter, master in self._pairs.values():
             if owner := _owner_of(parameter):
                 owner[0].masters[owner[1]] = master
+                _originals[master] = parameter
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The copies. That of an fp32 parameter shares its memory."""

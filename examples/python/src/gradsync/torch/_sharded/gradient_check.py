@@ -10,7 +10,7 @@ from gradsync import _C
 from gradsync.torch._engine import Engine
 from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.shard import Shard
-from gradsync.torch._sharded.split import without_gaps
+from gradsync.torch._sharded.split import laid_out_like
 
 Digests = list[tuple[str | None, str]]
 """Each with its parameter's name, or with `None` if it stands for all whole gradients."""
@@ -35,12 +35,12 @@ class GradientCheck:
     def digests(self, engine: Engine, gradients: Mapping[Shard, torch.Tensor | Part]) -> Digests:
         """Those that the host knows now. It starts to copy the others."""
         self._newest = None
-        if not engine.options.check_replicas:
-            return []
         known: Digests = []
         on_device: dict[str | None, torch.Tensor] = {}
         whole = []
         for shard, gradient in gradients.items():
+            if not shard.is_checked:
+                continue
             if isinstance(gradient, Part):
                 if isinstance(gradient.marker, torch.Tensor):
                     on_device[shard.name] = gradient.marker
@@ -50,9 +50,10 @@ class GradientCheck:
             elif gradient.layout != torch.strided:
                 continue  # each rank updates its own copy, which the replica check sees
             elif gradient.device.type == "cpu":
-                known.append((shard.name, hex(_C.hash_of(gradient))))
+                digest = _C.hash_of(laid_out_like(shard.parameter, gradient))
+                known.append((shard.name, hex(digest)))
             else:
-                whole.append(without_gaps(gradient))
+                whole.append(laid_out_like(shard.parameter, gradient))
                 known.append((shard.name, "whole"))
         if whole:
             on_device[None] = engine.handle.squared_norm(whole)

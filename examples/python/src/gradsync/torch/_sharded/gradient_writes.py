@@ -1,10 +1,11 @@
 """What an optimizer's class does to the gradients that it is given.
 
-SGD with `nesterov` and `foreach` adds the momentum to them, and other classes clip or clear them.
-Each rank's class sees only a shard, so the ranks must pass that on to the whole gradient.
+SGD with `nesterov` and `foreach` adds the momentum to them, and other classes clip, replace or
+clear them. Each rank's class sees only a shard, so the ranks pass that on to the whole gradient.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +15,17 @@ from gradsync.torch._sharded.inner import Group, Inner
 from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
+from gradsync.torch._sharded.split import laid_out_like
 
-_WRITTEN, _CLEARED = 1, 2
+_WRITTEN, _REPLACED, _CLEARED = 1, 2, 4
+
+
+class _Seen(NamedTuple):
+    """Of a shard's `.grad`."""
+
+    tensor: torch.Tensor
+    address: int
+    contents: int
 
 
 class GradientWrites:
@@ -35,57 +45,71 @@ class GradientWrites:
             for shard in shards
             if shard in gradients
         }
-        self._before: dict[Shard, object] = {}
+        self._before: dict[Shard, _Seen] = {}
+        self._replacements: dict[Shard, torch.Tensor] = {}
 
     def before_step(self) -> None:
         """Once the shards that are about to be stepped have their `.grad`."""
-        given = [shard for shard in self._flags if shard.tensor.grad is not None]
-        self._before = {shard: _state_of(shard) for shard in given}
+        self._before = {s: seen for s in self._flags if (seen := _look_at(s)) is not None}
 
     def after_step(self) -> None:
         for shard, before in self._before.items():
-            if shard.tensor.grad is None:
+            if (now := _look_at(shard)) is None:
                 self._flags[shard] = _CLEARED
-            elif shard.gradient_is_written or _state_of(shard) != before:
+            elif now.tensor is not before.tensor or now.address != before.address:
+                if not shard.has_main_grad:  # which, as under `MasterWeights`, stays
+                    self._flags[shard], self._replacements[shard] = _REPLACED, now.tensor
+            elif shard.gradient_is_written or now.contents != before.contents:
                 self._flags[shard] = _WRITTEN
-                shard.gradient_is_written = shard.tensor.device.type != "cpu"
-                _store(shard, self._gradients[shard], shard.tensor.grad)
+                shard.gradient_is_written = now.tensor.device.type != "cpu"
+                _copy_back(shard, self._gradients[shard], now.tensor)
 
     def share(self, engine: Engine) -> None:
         """Collective, after the whole update."""
         if not self._flags:
             return
-        written = {}
+        wholes = {}
         combined = engine.handle.combine_bits(list(self._flags.values()))
-        for shard, flags in zip(self._flags, combined, strict=True):
-            gradient = self._gradients[shard]
+        changed = {s: flags for s, flags in zip(self._flags, combined, strict=True) if flags}
+        for shard, flags in changed.items():
+            gradient, replacement = self._gradients[shard], self._replacements.get(shard)
             if flags & _CLEARED:
                 shard.clear_gradient()
-            elif flags and isinstance(gradient, Part):
-                gradient.keep_shard(shard.rank)
-            elif flags and isinstance(gradient, torch.Tensor) and shard.split is not None:
-                written[gradient] = _laid_out_like(shard.parameter, gradient), shard.split
-        if written and engine.options.size > 1:
-            Peers(engine).gather(list(written.values()))
-            for gradient, (gathered, _) in written.items():
-                if gathered is not gradient:
-                    gradient.copy_(gathered)
+            elif isinstance(gradient, Part):
+                _change_part(shard, gradient, replacement)
+            elif shard.split is None:
+                shard.parameter.grad = gradient if replacement is None else replacement
+            elif flags & _REPLACED:  # the class's state may still hold the old memory
+                whole = torch.empty_like(shard.parameter.detach(), dtype=gradient.dtype)
+                shard.of(whole).copy_(
+                    shard.of(gradient) if replacement is None else replacement.to_dense()
+                )
+                wholes[shard] = whole, shard.split
+            else:
+                wholes[shard] = laid_out_like(shard.parameter, gradient), shard.split
+        if wholes and engine.options.size > 1:
+            Peers(engine).gather(list(wholes.values()))
+        for shard, (whole, _) in wholes.items():
+            if changed[shard] & _REPLACED:
+                _show(shard, whole)
+            elif isinstance(old := self._gradients[shard], torch.Tensor) and old is not whole:
+                old.copy_(whole)
 
 
-def _state_of(shard: Shard) -> object:
+def _look_at(shard: Shard) -> _Seen | None:
     """A write through `.data` or by a kernel leaves the version alone, so it takes a hash to see
     it. That makes a GPU's host wait, so there only a parameter's first update has one."""
-    gradient = shard.tensor.grad
-    assert gradient is not None
-    if gradient.layout != torch.strided:
-        return id(gradient), gradient._version
-    if gradient.device.type == "cpu" or not shard.was_stepped:
-        return _C.hash_of(gradient)
-    return gradient.data_ptr(), gradient._version
+    if (gradient := shard.tensor.grad) is None:
+        return None
+    if gradient.layout != torch.strided:  # the class has the loop's own tensor
+        return _Seen(gradient, 0, 0)
+    hashes = gradient.device.type == "cpu" or not shard.was_stepped
+    contents = _C.hash_of(gradient) if hashes else gradient._version
+    return _Seen(gradient, gradient.data_ptr(), contents)
 
 
-def _store(shard: Shard, gradient: torch.Tensor | Part, values: torch.Tensor) -> None:
-    """The class may have got a copy, or have put a tensor of its own there."""
+def _copy_back(shard: Shard, gradient: torch.Tensor | Part, values: torch.Tensor) -> None:
+    """The class may have got a copy in another dtype or layout."""
     if isinstance(gradient, Part):
         gradient.keep_shard(shard.rank)
         gradient.stored = shard.own_gradient(gradient).copy_(values)
@@ -93,7 +117,17 @@ def _store(shard: Shard, gradient: torch.Tensor | Part, values: torch.Tensor) ->
         shard.of(gradient).copy_(values)
 
 
-def _laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    if gradient.stride() == parameter.stride():
-        return gradient
-    return torch.empty_like(parameter.detach(), dtype=gradient.dtype).copy_(gradient)
+def _change_part(shard: Shard, part: Part, replacement: torch.Tensor | None) -> None:
+    part.keep_shard(shard.rank)
+    part.marker = 0.0  # the class may have zeroed it, and then any scaling is harmless
+    if replacement is not None:
+        part.stored = replacement.to_dense()
+
+
+def _show(shard: Shard, whole: torch.Tensor) -> None:
+    """Under `join`, a rank may have a part that is whole, or no gradient of its own."""
+    shown = shard.gradient()
+    if isinstance(shown, Part):
+        shown.stored, shown.is_whole = whole, True
+    elif shown is not None:
+        shard.parameter.grad = whole

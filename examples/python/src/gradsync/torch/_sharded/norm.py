@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 
 from gradsync.torch._engine import Engine
-from gradsync.torch._sharded.partial import Part
+from gradsync.torch._sharded.partial import Part, scale_markers
 from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
-from gradsync.torch._sharded.split import without_gaps
+from gradsync.torch._sharded.split import is_dense
 
 Gradients = Mapping[Shard, torch.Tensor | Part]
 
@@ -39,7 +39,8 @@ def global_norm(engine: Engine, gradients: Gradients, order: float) -> torch.Ten
 
 def _power_of_norm(engine: Engine, tensors: list[torch.Tensor], order: float) -> torch.Tensor:
     if order == 2:
-        return engine.handle.squared_norm(list(map(without_gaps, tensors)))
+        packed = [t if is_dense(t) else t.contiguous() for t in tensors]
+        return engine.handle.squared_norm(packed)
     norms = [torch.zeros((), dtype=torch.float64, device=engine.device)]
     for tensor in tensors:
         dtype = torch.promote_types(tensor.dtype, torch.float32)
@@ -48,9 +49,10 @@ def _power_of_norm(engine: Engine, tensors: list[torch.Tensor], order: float) ->
 
 
 def scale(gradients: Gradients, factor: torch.Tensor) -> None:
-    for gradient in gradients.values():
-        if isinstance(gradient, Part):
-            gradient.scale_later(factor)
+    parts = [gradient for gradient in gradients.values() if isinstance(gradient, Part)]
+    for part in parts:
+        part.scale_later(factor)
+    scale_markers(parts, factor)
     if whole := [gradient for gradient in gradients.values() if not isinstance(gradient, Part)]:
         for sparse in (gradient for gradient in whole if gradient.is_sparse):
             sparse.mul_(factor)

@@ -14,7 +14,7 @@ from gradsync.torch._sharded import agreement, kinds, loading, norm, saving
 from gradsync.torch._sharded.blanks import Blanks
 from gradsync.torch._sharded.gradient_check import GradientCheck
 from gradsync.torch._sharded.inner import Group, Inner
-from gradsync.torch._sharded.partial import Part, scale_markers
+from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
 from gradsync.torch._sharded.update import update
@@ -122,9 +122,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         agreement.require_own_memory(gradients)
         self._consolidated.clear()
         if (loss_scale := getattr(self, "grad_scale", None)) is not None:
-            factor = loss_scale.to(engine.device).double().reciprocal().float()
-            norm.scale(gradients, factor)
-            scale_markers([g for g in gradients.values() if isinstance(g, Part)], factor)
+            norm.scale(gradients, loss_scale.to(engine.device).double().reciprocal().float())
         found_inf = getattr(self, "found_inf", None)
         found_inf = found_inf.to(engine.device) if torch.is_tensor(found_inf) else None
         if engine.joined.ranks:

@@ -88,6 +88,12 @@ class Shard:
         engine = None if self.engine is None else self.engine()
         return engine is not None and engine.options.main_grad
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether its wrapper wants the ranks to be compared."""
+        engine = None if self.engine is None else self.engine()
+        return engine is not None and engine.options.check_replicas
+
     def gradient(self) -> "torch.Tensor | Part | None":
         engine = None if self.engine is None else self.engine()
         shown: torch.Tensor | Part | None = self.parameter.grad
@@ -114,7 +120,7 @@ class Shard:
     def own_gradient(self, gradient: torch.Tensor | Part) -> torch.Tensor:
         """Of `gradient()`, before a part's factor."""
         if not isinstance(gradient, Part):
-            return self.of(gradient.detach())
+            return gradient if self.split is None else self.of(gradient.detach())
         if gradient.stored is None:
             return torch.zeros_like(self.own)
         return self.of(gradient.stored) if gradient.is_whole else gradient.stored

@@ -73,8 +73,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
-def without_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if is_dense(tensor) else tensor.contiguous()
+def laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """The gradient, or a copy whose elements have the parameter's order in memory."""
+    if gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter.detach(), dtype=gradient.dtype).copy_(gradient)
 
 
 class Dealer:
