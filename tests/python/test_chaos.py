@@ -86,7 +86,8 @@ def a_dropped_step_leaves_a_gradient(records):
 
 
 def a_replica_skips_a_step(records):
-    records.remove(select(records, "step", step=1)[0])
+    process = select(records, "step", step=2)[0]["process"]  # one that outlived step 1
+    records.remove(select(records, "step", step=1, process=process)[0])
 
 
 def a_sum_lacks_the_own_rank(records):
