@@ -1,5 +1,7 @@
 """Gradients that the loop or the optimizer's class edits, under a `ShardedOptimizer`."""
 
+import itertools
+
 import gradsync
 import pytest
 import torch
@@ -104,12 +106,12 @@ def test_pytorchs_classes_leave_the_gradients_as_they_do_unsharded(r):
 
 
 @on_ranks(2)
-def test_a_class_that_clears_main_grads_needs_no_zero_grad(r):
-    for sharded in BOTH:
+def test_a_class_may_clear_or_replace_main_grads(r):
+    for sharded, edit in itertools.product(BOTH, (consume, EDITS["new .data"])):
         model, twin = r.pair(mlp(), main_grad=True)
-        stock = Editing(twin.parameters(), consume)
+        stock = Editing(twin.parameters(), edit)
         optimizer = ShardedOptimizer(
-            model.parameters(), Editing, sharded, sharding="elementwise", edit=consume
+            model.parameters(), Editing, sharded, sharding="elementwise", edit=edit
         )
         for seed in range(2):
             for one in (model, twin):

@@ -56,10 +56,11 @@ class GradientWrites:
         for shard, before in self._before.items():
             if (now := _look_at(shard)) is None:
                 self._flags[shard] = _CLEARED
-            elif now.tensor is not before.tensor or now.address != before.address:
-                if not shard.has_main_grad:  # which, as under `MasterWeights`, stays
-                    self._flags[shard], self._replacements[shard] = _REPLACED, now.tensor
-            elif shard.gradient_is_written or now.contents != before.contents:
+                continue
+            is_new = now.tensor is not before.tensor or now.address != before.address
+            if is_new and not shard.has_main_grad:  # which has no other memory to go to
+                self._flags[shard], self._replacements[shard] = _REPLACED, now.tensor
+            elif is_new or shard.gradient_is_written or now.contents != before.contents:
                 self._flags[shard] = _WRITTEN
                 shard.gradient_is_written = now.tensor.device.type != "cpu"
                 _copy_back(shard, self._gradients[shard], now.tensor)
