@@ -21,7 +21,7 @@ _WRITTEN, _REPLACED, _CLEARED = 1, 2, 4
 
 
 class _Seen(NamedTuple):
-    """Of a shard's `.grad`."""
+    """A shard's `.grad` at one moment. `contents` is a hash, or the version counter."""
 
     tensor: torch.Tensor
     address: int
@@ -58,7 +58,7 @@ class GradientWrites:
                 self._flags[shard] = _CLEARED
                 continue
             is_new = now.tensor is not before.tensor or now.address != before.address
-            if is_new and not shard.has_main_grad:  # which has no other memory to go to
+            if is_new and not shard.has_main_grad:  # a main grad is overwritten instead
                 self._flags[shard], self._replacements[shard] = _REPLACED, now.tensor
             elif is_new or shard.gradient_is_written or now.contents != before.contents:
                 self._flags[shard] = _WRITTEN
@@ -126,7 +126,7 @@ def _change_part(shard: Shard, part: Part, replacement: torch.Tensor | None) -> 
 
 
 def _show(shard: Shard, whole: torch.Tensor) -> None:
-    """Under `join`, a rank may have a part that is whole, or no gradient of its own."""
+    """Makes `whole` the parameter's gradient. Under `join` a rank may have a `Part`, or none."""
     shown = shard.gradient()
     if isinstance(shown, Part):
         shown.stored, shown.is_whole = whole, True

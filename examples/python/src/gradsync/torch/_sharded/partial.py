@@ -33,8 +33,8 @@ class Part:
         self.unreduced: torch.Tensor | None = None
         """What passes under `no_sync()` have added since, for the whole parameter."""
         self.marker: float | torch.Tensor = 1.0
-        """What the loop's scaling and clearing would have made of a 1 in each step's result. The
-        ranks have no element in common, so they compare this."""
+        """A stand-in element: each step adds 1 to it, and it is scaled and zeroed with the
+        gradient. The ranks' shards have no element in common, so the ranks compare this."""
 
     def values(self) -> torch.Tensor | None:
         if self.stored is not None and self.factor is not None:

@@ -37,7 +37,7 @@ class Shard:
         self.was_updated = False
         """On any rank, or else it was loaded."""
         self.was_stepped = False
-        """By this optimizer, whatever it has loaded."""
+        """Whether this optimizer has updated it. Loading a checkpoint does not set this."""
         self.gradient_is_written = False
         """On a GPU: the optimizer's class has been seen to write to it."""
         dtype = parameter.dtype if not has_master and _can_train(parameter) else torch.float32
@@ -83,19 +83,22 @@ class Shard:
         self.tensor.data = torch.empty_like(self.own, dtype=torch.float32).copy_(values)
         self._master_is_set = True
 
+    def _live_engine(self) -> "Engine | None":
+        return None if self.engine is None else self.engine()
+
     @property
     def has_main_grad(self) -> bool:
-        engine = None if self.engine is None else self.engine()
+        engine = self._live_engine()
         return engine is not None and engine.options.main_grad
 
     @property
     def is_checked(self) -> bool:
         """Whether its wrapper wants the ranks to be compared."""
-        engine = None if self.engine is None else self.engine()
+        engine = self._live_engine()
         return engine is not None and engine.options.check_replicas
 
     def gradient(self) -> "torch.Tensor | Part | None":
-        engine = None if self.engine is None else self.engine()
+        engine = self._live_engine()
         shown: torch.Tensor | Part | None = self.parameter.grad
         if engine is not None and engine.options.main_grad:
             if shown is not None:
@@ -112,7 +115,7 @@ class Shard:
         return part
 
     def clear_gradient(self) -> None:
-        engine = None if self.engine is None else self.engine()
+        engine = self._live_engine()
         if engine is not None and engine.options.main_grad:
             engine.assign_main_grad(self.index, None)
         self.parameter.grad = None

@@ -73,11 +73,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
-def laid_out_like(parameter: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """The gradient, or a copy whose elements have the parameter's order in memory."""
-    if gradient.stride() == parameter.stride():
+def laid_out_like(
+    tensor: torch.Tensor, gradient: torch.Tensor, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """The gradient, or a copy with the tensor's strides and with `dtype`. Fused kernels, gathers
+    and hashes take elements in the order of their addresses."""
+    dtype = dtype or gradient.dtype
+    if gradient.is_sparse or (gradient.dtype == dtype and gradient.stride() == tensor.stride()):
         return gradient
-    return torch.empty_like(parameter.detach(), dtype=gradient.dtype).copy_(gradient)
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
+    return copy.copy_(gradient)
 
 
 class Dealer:

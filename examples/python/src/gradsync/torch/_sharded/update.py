@@ -16,6 +16,7 @@ from gradsync.torch._sharded.inner import Group, Inner, States
 from gradsync.torch._sharded.partial import Part
 from gradsync.torch._sharded.peers import Peers
 from gradsync.torch._sharded.shard import Shard
+from gradsync.torch._sharded.split import laid_out_like
 
 STAGE = 1 << 22  # elements that a rank updates before their gather starts
 
@@ -81,7 +82,8 @@ def _update_shards(
         for shard, gradient in gradients.items():
             if isinstance(gradient, Part) and factor is None:
                 gradient.values()
-            shard.tensor.grad = _like(shard.tensor, shard.own_gradient(gradient))
+            own = shard.own_gradient(gradient)
+            shard.tensor.grad = laid_out_like(shard.tensor, own, shard.tensor.dtype)
         writes.before_step()
         inner.step(groups, states, scaling)
         writes.after_step()
@@ -109,23 +111,10 @@ def _foldable_factor(
         and not part.is_whole
         and part.stored is not None
         and part.stored.dtype == shard.tensor.dtype == torch.float32
-        and _has_layout_of(shard.tensor, part.stored)
+        and part.stored.stride() == shard.tensor.stride()
         for shard, part in gradients.items()
     )
     return factor if folds else None
-
-
-def _has_layout_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return tensor.stride() == other.stride()
-
-
-def _like(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """Fused kernels pair elements by their addresses."""
-    if gradient.is_sparse or (gradient.dtype == tensor.dtype and _has_layout_of(tensor, gradient)):
-        return gradient
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    ).copy_(gradient)
 
 
 _is_on_one_host: "weakref.WeakKeyDictionary[Engine, bool]" = weakref.WeakKeyDictionary()
